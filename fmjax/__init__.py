@@ -1,0 +1,42 @@
+"""Factorization machines in functional JAX.
+
+Each name is imported when it is first used, so the core needs only jax, flax, optax, chex and NumPy.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "errors": "InputError DivergenceError",
+    "rows": "Batch Rows field_offsets",
+    "models.forms": "Params init interaction score_dense score_fields score_pairwise score_sparse",
+    "models.gradients": "grad_dense grad_fields grad_pairwise grad_sparse",
+    "models.checking": "GradientError check_gradients",
+    "models.interface": "Model Pool",
+    "models.modules": "DenseFM FieldEmbedding FieldFM FieldLinear Interaction",
+    "solvers.descent": "optax_solver",
+    "solvers.ftrl": "ftrl",
+    "executors.choice": "Scorer",
+    "data.bundled": "load_dataset",
+    "fitted.model": "Fitted load",
+    "fitted.exchange": "export_model import_model",
+    "training.loop": "train",
+    "estimators": "FMClassifier FMRegressor",
+    "experiment.running": "Run run",
+}
+_MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}
+__all__ = ["losses", "metrics", *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'fmjax' has no attribute {name!r}")
+    module = import_module(f"fmjax.{_MODULES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _MODULES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,3 @@
+from fmjax.cli import main
+
+raise SystemExit(main())

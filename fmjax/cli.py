@@ -1,0 +1,112 @@
+"""The `fmjax` command: its arguments, and its errors as one line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from fmjax import __version__
+from fmjax.errors import DivergenceError, InputError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fmjax", description="Factorization machines in JAX.")
+    parser.add_argument("--version", action="version", version=f"fmjax {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str, *positional: str, overrides: bool = True) -> Any:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        for argument in positional:
+            sub.add_argument(argument, metavar=argument.upper())
+        if overrides:
+            sub.add_argument("overrides", nargs="*", metavar="key.path=value")
+        return sub.add_argument
+
+    def writes_folder(add: Any) -> None:
+        add("--out", type=Path, metavar="DIR", help="the folder to write; a new one under runs/")
+        add("--overwrite", action="store_true", help="replace an earlier run in that folder")
+
+    def writes_csv(add: Any) -> None:
+        add("-o", "--output", type=Path, metavar="FILE", help="standard output by default")
+
+    writes_folder(command("run", "train from a TOML config, or the task `flights`", "config"))
+
+    add = command("fit", "train on a file, with no config", "train")
+    add("--target", metavar="COLUMN", help="its name, or its position from 0")
+    add("--test", metavar="FILE")
+    add("--validation", metavar="FILE", help="for early stopping; else rows are held out")
+    add("--from", dest="start", metavar="MODEL", help="go on training this model")
+    writes_folder(add)
+
+    add = command("predict", "write a CSV line for each row of a file", "model", "data")
+    add("--keep", action="append", default=[], metavar="COLUMN", help="copy it to the output")
+    writes_csv(add)
+
+    add = command("evaluate", "metrics, calibration and unseen values on a file", "model", "data")
+    add("--json", action="store_true", help="print JSON")
+
+    add = command(
+        "check-gradients", "compare hand, autodiff and numeric gradients", overrides=False
+    )
+    add("--seed", type=int, default=0)
+
+    add = command("import", "convert a libFM, xLearn or torchfm model", "file", overrides=False)
+    add("--format", required=True, choices=["libfm", "xlearn", "torchfm"])
+    add("--link", choices=["logistic", "probit", "identity"], help="identity is regression")
+    add("--normalized", action=argparse.BooleanOptionalAction, help="did xLearn normalise rows?")
+    add("--field-sizes", type=_integers, metavar="N,N,…", help="torchfm's field_dims")
+    add("--clip", type=float, nargs=2, metavar=("LOW", "HIGH"), help="libFM's range of targets")
+    add("-o", "--output", type=Path, required=True, metavar="MODEL")
+    add("--overwrite", action="store_true")
+
+    add = command("export", "write a model for libFM or torchfm", "model", overrides=False)
+    add("--format", required=True, choices=["libfm", "torchfm"])
+    add("--features", type=Path, metavar="FILE", help="also write each id's name, as CSV")
+    add("-o", "--output", type=Path, required=True, metavar="FILE")
+    add("--overwrite", action="store_true")
+    return parser
+
+
+def _integers(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args, extra = parser.parse_known_args(arguments)
+    if extra and (not hasattr(args, "overrides") or any(a.startswith("-") for a in extra)):
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    if args.command is None:
+        parser.print_help()
+        return 2
+    if extra:  # overrides may follow options
+        args.overrides += extra
+    try:
+        from fmjax import commands
+
+        commands.set_up_jax()
+        return getattr(commands, args.command.replace("-", "_") + "_command")(args) or 0
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    except MemoryError:
+        return _fail("out of memory; try data.hash_buckets or a lower model.rank")
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (InputError, DivergenceError) as error:
+        return _fail(str(error))
+
+
+def _fail(message: str, status: int = 1) -> int:
+    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
+    print(f"fmjax: error: {line}", file=sys.stderr)
+    return status

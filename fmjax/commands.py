@@ -1,0 +1,147 @@
+"""What each subcommand does, given its arguments."""
+
+import contextlib
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import fmjax
+from fmjax.data.sources import Source
+from fmjax.data.table import Table
+from fmjax.errors import InputError
+from fmjax.experiment import folders
+from fmjax.experiment.settings import full_key, load_config, parse_overrides
+from fmjax.files import cache_folder
+from fmjax.fitted.model import Fitted
+from fmjax.training import printing
+
+
+def set_up_jax() -> None:
+    """Keep XLA's compilations on disk. Only the command sets JAX's global options."""
+    if jax.config.jax_compilation_cache_dir is None:
+        with contextlib.suppress(OSError):
+            folder = cache_folder() / "xla"
+            folder.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def run_command(args: Namespace) -> None:
+    _run(args, args.config, Path(args.config).stem)
+
+
+def fit_command(args: Namespace) -> None:
+    data = {key: getattr(args, key) for key in ("train", "validation", "test", "target")}
+    config = {
+        "data": {key: value for key, value in data.items() if value is not None},
+        "train": {"start": args.start} if args.start else {},
+    }
+    _run(args, config, Path(args.train).name.partition(".")[0] or "fit")
+
+
+def _run(args: Namespace, config: Any, name: str) -> None:
+    overrides = {".".join(full_key(k)): v for k, v in parse_overrides(args.overrides).items()}
+    load_config(config, overrides)  # so that no override is taken for an argument of `run`
+    out = args.out or folders.next_free(name)
+    fmjax.run(config, out=out, overwrite=args.overwrite, verbose=True, **overrides)
+
+
+def predict_command(args: Namespace) -> None:
+    from fmjax.experiment.output import write_csv
+
+    model, source = _model_and_data(args)
+    kept = _kept(source, args.keep)
+    x, unseen = model.encoded(source, count=True)
+    columns = _predictions(model, x)
+    write_csv(
+        {f"input_{n}" if n in columns else n: c for n, c in kept.items()} | columns, args.output
+    )
+    if listed := [f"{name} {count:,}" for name, count in unseen.items() if count]:
+        printing.note(f"of {len(source):,} rows, with an unseen value: {', '.join(listed)}")
+
+
+def _predictions(model: Fitted, x: Any) -> dict[str, Any]:
+    if model.target.task == "regression":
+        return {"prediction": model.outputs(x, "score")["score"]}
+    score, probability, label = model.outputs(x, "score", "probability", "label").values()
+    if model.target.task == "binary":
+        return {"probability": probability[:, 1], "score": score, "label": label}
+    columns = {}
+    for kind, values in [("probability", probability), ("score", score)]:
+        columns |= {f"{kind}_{c}": values[:, i] for i, c in enumerate(model.target.classes)}
+    return columns | {"label": label}
+
+
+def _kept(source: Source, keep: list[str]) -> dict[str, Any]:
+    if not keep:
+        return {}
+    if not isinstance(source, Table):
+        raise InputError(f"{source.source} has no named columns to keep")
+    names = [n for name in keep for n in ([name] if name in source else name.split(","))]
+    return {name: source[name] for name in map(source.resolve, names)}
+
+
+def evaluate_command(args: Namespace) -> None:
+    model, source = _model_and_data(args)
+    found = model.evaluate(source)
+    if args.json:
+        print(json.dumps(found, indent=2))
+    else:
+        printing.print_evaluation(found)
+
+
+def _model_and_data(args: Namespace) -> tuple[Fitted, Source]:
+    overrides = parse_overrides(args.overrides)
+    for key in overrides:
+        if full_key(key)[-1] not in ("separator", "encoding", "header", "names"):
+            raise InputError(f"{key}: only data.separator, encoding, header and names apply here")
+    _check_output(getattr(args, "output", None), True, args.model, args.data)
+    model = fmjax.load(args.model)
+    return model, model.source(args.data, load_config(model.config, overrides).data)
+
+
+def _check_output(output: Path | None, overwrite: bool, *inputs: str) -> None:
+    if output is None or not output.exists():
+        return
+    files = [f for name in inputs for f in (Path(name), Path(name) / "model.safetensors")]
+    if any(file.exists() and output.samefile(file) for file in files):
+        raise InputError(f"{output} is also an input; choose another output")
+    if not overwrite:
+        raise InputError(f"{output} exists; choose another output, or add --overwrite")
+
+
+def check_gradients_command(args: Namespace) -> int:
+    try:
+        fmjax.check_gradients(seed=abs(args.seed))
+    except fmjax.GradientError as error:
+        printing.note(str(error))
+        return 1
+    return 0
+
+
+def import_command(args: Namespace) -> None:
+    _check_output(args.output, args.overwrite, args.file)
+    options = {key: getattr(args, key) for key in ("link", "normalized", "field_sizes", "clip")}
+    model = fmjax.import_model(args.file, args.format, **options)
+    model.save(args.output)
+    print(printing.printable(f"saved {model!r} as {args.output}"))
+
+
+def export_command(args: Namespace) -> None:
+    from fmjax.experiment.output import write_csv
+    from fmjax.fitted.exchange import torchfm_field_sizes
+
+    for output in (args.output, args.features):
+        _check_output(output, args.overwrite, args.model)
+    model = fmjax.load(args.model)
+    fmjax.export_model(model, args.output, args.format)
+    if args.features:
+        names = model.feature_names
+        write_csv({"id": np.arange(len(names)), "feature": names}, args.features)
+    link = "identity" if model.target.task == "regression" else model.record.link
+    sizes = f", field sizes {torchfm_field_sizes(model)}" if args.format == "torchfm" else ""
+    print(printing.printable(f"saved {args.output}; it does not record: link {link}{sizes}"))

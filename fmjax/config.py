@@ -1,0 +1,145 @@
+"""The settings of a fit. Configs, the command and the estimators all fill in these structures.
+
+docs/config.md says what each key does.
+"""
+
+import difflib
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, field
+
+from fmjax.errors import InputError
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Natural = Annotated[int, Meta(ge=0, le=2**32 - 1)]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Name = str | int  # of a column; or its position, from 0
+Names = tuple[Name, ...]
+Auto = Literal["auto"]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Immutable and hashable. An unknown key is an error."""
+
+
+class Reading(Settings, frozen=True, kw_only=True):
+    """How to read a delimited file; None means as the file suggests."""
+
+    separator: Annotated[str, Meta(min_length=1)] | None = None
+    encoding: str = "utf-8"
+    header: bool | None = None
+    names: tuple[str, ...] | None = None
+
+
+class Join(Reading, frozen=True, kw_only=True):
+    """A side table."""
+
+    path: str
+    key: Name
+    side_key: Name | None = None
+    columns: Names | None = None
+
+
+class DataConfig(Reading, frozen=True, kw_only=True):
+    train: str = ""
+    validation: str | None = None
+    test: str | None = None
+    target: Name | None = None
+    weight: Name | None = None
+    task: Literal["auto", "binary", "multiclass", "regression"] = "auto"
+
+    columns: Names | None = None
+    ignore: Names = ()
+    categorical: Names = ()
+    numeric: Names = ()
+    multivalued: Names = ()
+    dates: Names = ()
+    numbers: Literal["auto", "binned", "scaled"] = "auto"
+    decimal: Literal[".", ","] | None = None
+    date_format: str | None = None
+    min_count: Count = 1
+    hash_buckets: Count | None = None
+    join: tuple[Join, ...] = ()
+
+    split: Literal["random", "time", "group"] = "random"
+    split_column: Name | None = None
+    test_fraction: Fraction = 0.0
+    validation_fraction: Fraction | None = None
+    split_seed: Natural = 0
+
+
+class ModelConfig(Settings, frozen=True, kw_only=True):
+    name: str = "fm"
+    rank: Annotated[int, Meta(ge=1, le=4096)] = 16
+    initializer: Literal["normal", "xavier"] = "normal"
+    init_scale: NotNegative = 0.01
+
+
+class TrainConfig(Settings, frozen=True, kw_only=True):
+    solver: Literal["optax"] = "optax"
+    epochs: Count | None = None
+    early_stopping: bool = True
+    patience: Count = 5
+    monitor: Literal["log_loss", "auc", "accuracy", "rmse", "mae"] | None = None
+    refit: bool | Auto = "auto"
+    seed: Natural = 0
+    start: str | None = None
+
+    optimizer: Literal["adagrad", "adam", "rmsprop", "sgd", "ftrl"] = "adagrad"
+    learning_rate: Positive | None = None
+    schedule: Literal["constant", "linear", "cosine", "exponential"] = "constant"
+    clip: Positive | None = None
+    l2: NotNegative | Auto = "auto"
+    l1: NotNegative = 0.0
+    loss: Literal["squared", "logistic", "softmax", "hinge"] | None = None
+    batch_size: Count | None = None
+    shuffle: bool = True
+    gradient: Literal["autodiff", "hand"] = "autodiff"
+    updates: Literal["auto", "rows", "dense"] = "auto"
+    executor: Literal["auto", "fused", "xla"] = "auto"
+    threads: Count | None = None
+
+
+class Config(Settings, frozen=True, kw_only=True):
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def convert(values: Any, kind: type[S], source: str = "") -> S:
+    """Check plain values against a structure. An error names the key, and what may stand there."""
+    try:
+        return msgspec.convert(values, kind)
+    except msgspec.ValidationError as error:
+        message, _, path = str(error).partition(" - at `$")
+        keys = re.findall(r"[a-z_]\w*", path)
+        expected = _type_at(kind, keys)
+        if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", message, re.DOTALL):
+            known = [f.name for f in expected.fields]
+            close = difflib.get_close_matches(unknown[1], known, 1)
+            hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
+            keys, message = [*keys, unknown[1]], f"unknown key; {hint}"
+        elif choices := [v for t in _options(expected) for v in getattr(t, "values", ())]:
+            message += f" (choices: {', '.join(choices)})"
+        place = ": ".join(filter(None, [source, ".".join(keys)]))
+        raise InputError(f"{place}: {message[0].lower()}{message[1:]}") from None
+
+
+def _options(info: Any) -> tuple[Any, ...]:
+    return getattr(info, "types", (info,))
+
+
+def _type_at(kind: type, keys: list[str]) -> Any:
+    info: Any = msgspec.inspect.type_info(kind)
+    for key in keys:
+        fields = [f for t in _options(info) for f in getattr(t, "fields", ())]
+        info = next((f.type for f in fields if f.name == key), info)
+        info = getattr(info, "item_type", info)
+    return next((t for t in _options(info) if hasattr(t, "fields")), info)

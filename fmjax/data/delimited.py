@@ -1,0 +1,226 @@
+"""CSV and its relatives. Every cell is read as text; the encoder decides what it means."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
+
+from fmjax.config import Reading
+from fmjax.data.frames import from_arrow
+from fmjax.data.streams import is_utf8, open_bytes, open_text
+from fmjax.data.table import Table, fold, positions
+from fmjax.errors import InputError
+
+SEPARATORS = ["\t", ";", ",", "::", "|", " "]  # a tie goes to the earlier one
+UNIT = "\x1f"  # stands in for a separator that is not one ASCII character
+TITLE_ROWS = 20  # at most
+MAX_COLUMNS = 100_000
+BLOCK = 2**22  # bytes parsed at a time, and so the longest row
+
+_NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
+_SPACES = re.compile(r'("[^"]*")| +')
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a file is laid out. `skip` counts the lines above the first row of data."""
+
+    path: Path
+    encoding: str
+    separator: str
+    names: list[str]
+    positional: bool
+    skip: int
+
+    def records(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """(line, cells) for each row. It is slow, and only finds the place of an error."""
+        with open_text(self.path, self.encoding) as text:
+            reader, line = _reader(islice(text, self.skip, None), self.separator, strict), 1
+            try:
+                for cells in reader:
+                    if any(map(str.strip, cells)):
+                        yield self.skip + line, cells
+                    line = reader.line_num + 1
+            except csv.Error as error:
+                where = f"{self.path}:{self.skip + line}"
+                raise InputError(f"{where}: a quote is not closed, or stray ({error})") from None
+
+    def place(self, row: int) -> str:
+        line, _ = next(islice(self.records(), row, None), (0, None))
+        return f"{self.path}:{line}"
+
+
+def find_layout(path: Path, head: list[str], reading: Reading, wanted: Collection[str]) -> Layout:
+    """From the first lines. A row that holds one of the names `wanted` is the header."""
+    separator = {"\\t": "\t", "tab": "\t"}.get(reading.separator or "", reading.separator)
+    separator = separator or max(SEPARATORS, key=lambda s: _regularity(head, s))
+    rows = _first_rows(head, separator)
+    if not rows:
+        raise InputError(f"{path} is empty")
+    width = _usual_width([cells for _, cells in rows])
+    if width > MAX_COLUMNS:
+        raise InputError(f"{path} has {width:,} columns; the limit is {MAX_COLUMNS:,}")
+    header = None
+    if reading.header is not False:
+        header = _header(rows[:TITLE_ROWS], width, reading, wanted)
+    skip, cells = header or (0, positions(width))
+    names = [cell.strip() or str(i) for i, cell in enumerate(cells)]
+    if reading.names is not None:
+        if len(reading.names) != len(names):
+            raise InputError(f"{path} has {len(names)} columns, but {len(reading.names)} names")
+        names = list(reading.names)
+    return Layout(path, reading.encoding, separator, names, not (header or reading.names), skip)
+
+
+def read_delimited(layout: Layout) -> Table:
+    with _parsing(layout) as arguments:
+        table = arrow_csv.read_csv(**arguments) if arguments else None
+    return _as_table(layout, table, 0)
+
+
+@contextmanager
+def _parsing(layout: Layout) -> Iterator[dict[str, Any] | None]:
+    """The arguments for Arrow's reader, or None if there are no rows."""
+    if not next(layout.records(), None):
+        yield None
+        return
+    names, delimiter = positions(len(layout.names)), _delimiter(layout.separator)
+    try:
+        with _body(layout) as body:
+            yield {
+                "input_file": body,
+                "read_options": arrow_csv.ReadOptions(column_names=names, block_size=BLOCK),
+                "parse_options": arrow_csv.ParseOptions(
+                    delimiter=delimiter,
+                    newlines_in_values=True,
+                    invalid_row_handler=lambda row: (
+                        "error" if row.text.strip(delimiter + " \t\x1a") else "skip"
+                    ),
+                ),
+                "convert_options": arrow_csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, pa.dictionary(pa.int32(), pa.string()))
+                ),
+            }
+    except pa.ArrowInvalid as error:
+        _check_rows(layout)
+        raise InputError(f"{layout.path}: {str(error).splitlines()[0][:200]}") from None
+
+
+@contextmanager
+def _body(layout: Layout) -> Iterator[Any]:
+    """The rows as UTF-8 bytes with a separator of one character."""
+    with open_text(layout.path, layout.encoding) as text:
+        above = "".join(islice(text, layout.skip))
+        if not is_utf8(layout.encoding) or _delimiter(layout.separator) == UNIT:
+            yield pa.BufferReader("".join(_respelt(text, layout.separator)).encode())
+            return
+    with open_bytes(layout.path) as file:
+        file.seek(3 * (file.read(3) == b"\xef\xbb\xbf") + len(above.encode()))
+        yield file
+
+
+def _as_table(layout: Layout, table: Any, first: int) -> Table:
+    if table is None:
+        table = pa.table({name: pa.nulls(0) for name in positions(len(layout.names))})
+    columns = [column.combine_chunks() for column in table.columns]
+    if table.num_rows:
+        if pc.any(pc.match_substring(columns[-1].dictionary, "\n")).as_py():
+            _check_rows(layout)  # an open quote in the last column swallows the rows after it
+        empty = np.arange(table.num_rows)
+        for column in columns:
+            if len(empty):
+                lengths = pc.binary_length(pc.utf8_trim_whitespace(column.dictionary))
+                empty = empty[np.from_dlpack(lengths)[np.from_dlpack(column.indices)[empty]] == 0]
+        if len(empty):
+            kept = np.delete(np.arange(table.num_rows), empty)
+            columns = [c.take(kept).dictionary_decode().dictionary_encode() for c in columns]
+    table = pa.table(columns, layout.names)
+    found = from_arrow(table, str(layout.path), lambda row: layout.place(first + row))
+    return replace(found, positional=layout.positional, text=True)
+
+
+def _check_rows(layout: Layout) -> None:
+    for line, cells in layout.records(strict=True):
+        if len(cells) != len(layout.names):
+            raise InputError(
+                f"{layout.path}:{line}: {len(cells)} cells where {len(layout.names)} are expected"
+                f" (separator {layout.separator!r}; data.separator sets another)"
+            )
+
+
+def _header(
+    rows: list[tuple[int, list[str]]], width: int, reading: Reading, wanted: Collection[str]
+) -> tuple[int, list[str]] | None:
+    names = {fold(name) for name in [*wanted, *(reading.names or ())] if not name.isdecimal()}
+    for row in rows:
+        if len(row[1]) >= width and names & set(map(fold, row[1])):
+            return row
+    if reading.names and not reading.header:
+        return None
+    for row in rows:
+        filled = [cell for cell in row[1] if cell.strip()]
+        if len(row[1]) >= width and len(filled) >= min(width, 2):  # else it is a title
+            numbered = width > 2 and row[1] == positions(width)
+            return (
+                row
+                if reading.header or numbered or not any(map(_NUMBER.fullmatch, filled))
+                else None
+            )
+    return rows[0] if reading.header else None
+
+
+def _regularity(head: list[str], separator: str) -> float:
+    """The share of the rows, from the first full one, that the separator cuts to one width."""
+    rows = [cells for _, cells in _first_rows(head, separator)]
+    width = _usual_width(rows)
+    if width == 1:
+        return 0.5
+    widths = [len(cells) for cells in rows]
+    first = widths.index(width)
+    share = widths.count(width) / (len(widths) - first + (first > 0) / 2)
+    return 0 if separator == " " and share < 1 else share
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    counts = Counter(map(len, rows))
+    return max(counts, key=lambda width: (counts[width], width), default=1)
+
+
+def _first_rows(head: list[str], separator: str) -> list[tuple[int, list[str]]]:
+    """(the line on which it ends, cells) for each row that is not empty."""
+    reader, rows = _reader(head, separator), []
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                rows.append((reader.line_num, cells))
+    except csv.Error:  # another separator may do; if not, parsing names the line
+        pass
+    return rows
+
+
+def _reader(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), BLOCK))
+    return csv.reader(_respelt(lines, separator), delimiter=_delimiter(separator), strict=strict)
+
+
+def _delimiter(separator: str) -> str:
+    simple = len(separator) == 1 and separator.isascii() and separator not in ' "\r\n'
+    return separator if simple else UNIT
+
+
+def _respelt(lines: Iterable[str], separator: str) -> Iterable[str]:
+    if separator == " ":
+        return (_SPACES.sub(lambda m: m[1] or UNIT, line.strip()) + "\n" for line in lines)
+    if _delimiter(separator) == UNIT:
+        return (line.replace(separator, UNIT) for line in lines)
+    return lines

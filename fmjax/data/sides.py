@@ -1,0 +1,103 @@
+"""Side tables: facts about users or items, joined by key and saved with the model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from fmjax.config import Name, Names
+from fmjax.data.table import Column, Table, fold
+from fmjax.data.values import LISTS, token
+
+
+class Side(msgspec.Struct, dict=True, eq=False):
+    """
+    Attributes:
+        key: the column of the main table that it joins on.
+        keys: the key of each of its rows.
+        columns: plain values, one for each key.
+    """
+
+    key: str
+    keys: list[str]
+    columns: dict[str, list[Any]]
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        key: str,
+        side_key: Name | None,
+        columns: Names | None,
+        taken: Sequence[str],
+        prefix: str,
+    ) -> Side:
+        """A column whose name is `taken`, or only a position, is named `prefix.name`."""
+        own_key = table.resolve((0 if table.positional else key) if side_key is None else side_key)
+        used = set(map(fold, taken))
+        names = {
+            name: f"{prefix}.{name}" if table.positional or fold(name) in used else name
+            for name in (table.names if columns is None else map(table.resolve, columns))
+            if name != own_key
+        }
+        column = table[own_key]
+        keys = [token(key) for key in _cells(column)]
+        if len(counts := Counter(keys)) < len(keys) or "" in counts:
+            first: dict[str, int] = {"": -1}
+            row = next(r for r, text in enumerate(keys) if first.setdefault(text, r) != r)
+            cause = f"the key {keys[row]} is there twice" if keys[row] else "the key is missing"
+            raise column.at_row(row, cause)
+        return cls(key, keys, {new: _cells(table[old]) for old, new in names.items()})
+
+    def table(self) -> Table:
+        names = list(self.columns)
+        return Table(names, len(self.keys), lambda i: self._columns[names[i]], text=True)
+
+    def join(self, table: Table) -> tuple[Table, int]:
+        """(`table` with these columns, the number of rows that match no key and get blanks)."""
+        key, absent = table[self.key].distinct(), len(self.keys)
+        found = np.array([self._index.get(token(value), absent) for value in key.values], np.int32)
+        rows = key.spread(found)
+        joined = {name: partial(column.take, rows) for name, column in self._padded.items()}
+        return table.extended(joined), int(np.count_nonzero(rows == absent))
+
+    def updated(self, newer: Side) -> Side:
+        """With the rows of `newer` added, or in place of those with the same key."""
+        kept = [i for i, key in enumerate(self.keys) if key not in newer._index]
+        columns = {n: [v[i] for i in kept] + newer.columns[n] for n, v in self.columns.items()}
+        return Side(self.key, [self.keys[i] for i in kept] + newer.keys, columns)
+
+    @cached_property
+    def _index(self) -> dict[str, int]:
+        return {key: i for i, key in enumerate(self.keys)}
+
+    @cached_property
+    def _padded(self) -> dict[str, Column]:
+        """Each column, with one more row that is blank."""
+        return {name: self._column(name, [*cells, None]) for name, cells in self.columns.items()}
+
+    @cached_property
+    def _columns(self) -> dict[str, Column]:
+        return {name: self._column(name, cells) for name, cells in self.columns.items()}
+
+    def _column(self, name: str, cells: list[Any]) -> Column:
+        def place(row: int) -> str:
+            return f"the side table of {self.key}, key {self.keys[row]}"
+
+        if any(isinstance(cell, list) for cell in cells):
+            return Column(name, cells, None, place)
+        index: dict[Any, int] = {}
+        codes = np.array([index.setdefault(cell, len(index)) for cell in cells], np.int32)
+        return Column(name, list(index), codes, place)
+
+
+def _cells(column: Column) -> list[Any]:
+    """A value for each row, of a type that JSON keeps."""
+    column = column.distinct()
+    values = [list(map(token, v)) if isinstance(v, LISTS) else token(v) for v in column.values]
+    return values if column.codes is None else [values[i] for i in column.codes.tolist()]

@@ -1,0 +1,191 @@
+"""Input that is already features, from sparse text or a matrix, and its encoder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from fmjax.config import Count
+from fmjax.data.table import Column
+from fmjax.errors import InputError
+from fmjax.rows import MAX_FEATURES, Rows, column_ranges
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """Rows of features.
+
+    Attributes:
+        labels: those of a file, NaN where a row has none.
+        fixed_width: a matrix states its width; a file only shows the ids that it holds.
+        buckets: the range that the ids were hashed into, if they were.
+    """
+
+    rows: Rows
+    labels: Column | None = None
+    source: str = "X"
+    fixed_width: bool = True
+    buckets: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, index: np.ndarray) -> Sparse:
+        labels = None if self.labels is None else self.labels.take(index)
+        return replace(self, rows=self.rows[index], labels=labels)
+
+    def largest_id(self) -> str:
+        """Where it is, for a message."""
+        if self.labels is None or not self.rows.ids.size:
+            return f"{self.source} has {self.rows.features:,} columns"
+        row = np.searchsorted(np.cumsum(self.rows.lengths), self.rows.ids.argmax(), "right")
+        more = " or more" * (self.rows.features == MAX_FEATURES)
+        return f"{self.labels.place(int(row))} has the id {self.rows.features - 1:,}{more}"
+
+
+class Encoded(NamedTuple):
+    """Rows for a model, and for each column the number of rows with a value new to the model."""
+
+    x: Any
+    unseen: dict[str, int]
+
+
+class SparseEncoder(msgspec.Struct, tag="sparse", dict=True, eq=False):
+    """Keeps ids as they are, and scales down features with large values.
+
+    Attributes:
+        seen: [features] bool, whether training met the feature.
+        scale: [features], what each value is multiplied by, or None for 1.
+        field_of: [features], where the input shows fields.
+        buckets: the range that ids in text are hashed into.
+    """
+
+    seen: np.ndarray
+    scale: np.ndarray | None = None
+    field_of: np.ndarray | None = None
+    buckets: Count | None = None
+
+    @classmethod
+    def fit(cls, data: Sparse) -> SparseEncoder:
+        rows = data.rows
+        seen, scale = _met(rows), _scale(rows)
+        fields = _fields_by_position(rows) if rows.fields is None else rows.fields
+        if fields is not None:
+            fields = renumbered(fields)
+        return cls(seen, scale, fields, data.buckets)
+
+    @property
+    def features(self) -> int:
+        return len(self.seen)
+
+    @cached_property
+    def fields(self) -> np.ndarray:
+        return np.zeros(self.features, np.int32) if self.field_of is None else self.field_of
+
+    @property
+    def groups(self) -> np.ndarray:
+        """The features that share a penalty or a prior."""
+        return self.fields
+
+    @property
+    def columns(self) -> list[str]:
+        if self.field_of is None:
+            return ["features"]
+        return [f"field {i}" for i in range(self.fields.max() + 1)]
+
+    def check(self) -> None:
+        """For one that came from a file."""
+        shapes = {a.shape for a in (self.seen, self.scale, self.field_of) if a is not None}
+        kinds = [a.dtype for a in (self.seen, self.fields, self.scale) if a is not None]
+        typed = kinds == [bool, np.int32, np.float32][: len(kinds)]
+        if len(shapes) != 1 or self.seen.ndim != 1 or not typed or not self.features:
+            raise InputError("the encoder's arrays do not match")
+        if not 0 <= self.fields.min() <= self.fields.max() < self.features:
+            raise InputError("the encoder's fields are out of range")
+
+    def feature_names(self) -> list[str]:
+        return [str(i) for i in range(self.features)]
+
+    def describe(self) -> list[tuple[str, str]]:
+        fields = "" if self.field_of is None else f" in {len(self.columns)} fields"
+        scaled = "" if self.scale is None else f"; {np.sum(self.scale != 1):,} are scaled to ±1"
+        return [("features", f"{self.features:,} ids{fields}, {self.seen.sum():,} in use{scaled}")]
+
+    def encode(self, data: Sparse, count: bool = False) -> Encoded:
+        """An id past the model's is left out. One that training never met has zero parameters."""
+        rows, n = data.rows, self.features
+        if data.fixed_width and rows.features != n:
+            raise InputError(f"{data.source} has {rows.features} features, but the model has {n}")
+        unseen = {}
+        if count:
+            new = ~np.append(self.seen, False)[np.minimum(rows.ids, n).ravel()]
+            new &= rows.values is None or rows.values.ravel() != 0
+            owners = np.searchsorted(np.cumsum(rows.lengths), np.flatnonzero(new), "right")
+            unseen["features"] = len(np.unique(owners))
+        if rows.features > n:
+            rows = Rows.from_sparse(rows.to_sparse()[:, :n])
+        values = rows.values
+        if self.scale is not None:
+            values = self.scale[rows.ids] if values is None else values * self.scale[rows.ids]
+        return Encoded(Rows(rows.ids, values, rows.starts, n, self.fields), unseen)
+
+    def grown(self, data: Sparse) -> tuple[SparseEncoder, np.ndarray]:
+        """With the new features of `data`; and the old feature for each new one, or −1."""
+        new, n = SparseEncoder.fit(data), max(self.features, data.rows.features)
+        old = np.append(self.seen, np.zeros(n - self.features, bool))
+
+        def merged(mine: Any, theirs: Any, fill: Any) -> Any:
+            both = np.full((2, n), fill)
+            for row, array in zip(both, (mine, theirs), strict=True):
+                if array is not None:
+                    row[: len(array)] = array
+            return np.where(old, *both)
+
+        scale = fields = None
+        if self.scale is not None or new.scale is not None:
+            scale = merged(self.scale, new.scale, np.float32(1))
+        if self.field_of is not None:
+            fields = np.minimum(merged(self.field_of, new.field_of, np.int32(0)), self.fields.max())
+        origin = np.where(np.arange(n) < self.features, np.arange(n), -1)
+        return SparseEncoder(
+            merged(self.seen, new.seen, False), scale, fields, self.buckets
+        ), origin
+
+
+def renumbered(labels: np.ndarray) -> np.ndarray:
+    """The same grouping with the numbers 0, 1, 2, …."""
+    return np.searchsorted(np.unique(labels), labels).astype(np.int32)
+
+
+def _met(rows: Rows) -> np.ndarray:
+    seen, ids = np.zeros(rows.features, bool), rows.ids.ravel()
+    for first in range(0, len(ids), 2**16):  # in pieces, as NumPy widens the ids to int64
+        part = slice(first, first + 2**16)
+        seen[ids[part] if rows.values is None else ids[part][rows.values.ravel()[part] != 0]] = True
+    return seen
+
+
+def _scale(rows: Rows) -> np.ndarray | None:
+    if rows.values is None or max(rows.values.max(initial=0), -rows.values.min(initial=0)) <= 1:
+        return None
+    largest = np.ones(rows.features, np.float32)
+    np.maximum.at(largest, rows.ids.ravel(), abs(rows.values).ravel())
+    return 1 / largest
+
+
+def _fields_by_position(rows: Rows) -> np.ndarray | None:
+    """If every row has m features and each keeps its place, the places are fields."""
+    if rows.starts is None and len(rows):
+        firsts = column_ranges(rows.ids)[0][1:]
+        return np.repeat(np.arange(len(firsts) + 1), np.diff([0, *firsts, rows.features]))
+    lengths = rows.lengths
+    if not rows.ids.size or (lengths != lengths[0]).any():
+        return None
+    fields, place = np.zeros(rows.features, np.int32), np.arange(lengths[0])
+    ids = rows.ids.reshape(len(rows), -1)
+    fields[ids] = place
+    return fields if (fields[ids] == place).all() else None

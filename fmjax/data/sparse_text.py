@@ -1,0 +1,142 @@
+"""libsvm, libFM and libffm files: `label id:value …` or `label field:id:value …`."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fmjax.data.sparse import Sparse
+from fmjax.data.streams import open_bytes, open_text
+from fmjax.data.table import Column
+from fmjax.errors import InputError
+from fmjax.executors.choice import available_cores
+from fmjax.rows import MAX_FEATURES, Rows
+
+BLOCK = 2**21  # bytes scanned at a time
+_ENTRY = re.compile(r"(?:\S+\s+)?(?:qid:\S+\s+)?-?\d+:[^\s,;|:]+(?::[^\s,;|:]+)?(?:\s|$)")
+_CAUSES = [
+    "",
+    "is not a number, as a label must be",
+    "is not id:value",
+    "has a negative id",
+    "has a value that is not a finite number",
+    "has a value too large for float32",
+]
+
+
+class Piece(NamedTuple):
+    """Some rows of a file, as CSR arrays. `values` is None for all ones."""
+
+    labels: np.ndarray
+    lengths: np.ndarray
+    ids: np.ndarray
+    values: np.ndarray | None
+    fields: np.ndarray | None
+
+
+def looks_sparse(head: list[str]) -> bool:
+    """Most lines that hold more than a label hold `id:value`, and no other separator."""
+    lines = [line.partition("#")[0].strip() for line in head]
+    full = [line for line in lines if re.search(r"[\s,;|:]", line)]
+    sparse = [line for line in full if _ENTRY.match(line) and not re.search(r"[,;|]", line)]
+    header = bool(full) and ":" not in full[0] and "\t" in full[0]  # above a column of times
+    return 2 * len(sparse) >= max(len(full), 1) and not header
+
+
+def read_sparse(path: Path, buckets: int | None) -> Sparse:
+    """Ids count from 0 as they are written, or are hashed into `buckets`."""
+    return _assembled(path, list(_pieces(path, buckets)), buckets, 0)
+
+
+def _assembled(path: Path, pieces: list[Piece], buckets: int | None, first: int) -> Sparse:
+    labels, lengths, ids = (np.concatenate([p[i] for p in pieces]) for i in range(3))
+    values = fields = None
+    if any(p.values is not None for p in pieces):
+        ones = np.ones(max(len(p.ids) for p in pieces), np.float32)
+        values = np.concatenate(
+            [ones[: len(p.ids)] if p.values is None else p.values for p in pieces]
+        )
+    starts = np.append(0, np.cumsum(lengths))
+    features = buckets or int(ids.max(initial=0)) + 1
+    if features > MAX_FEATURES:  # no model has such a feature; training refuses, prediction skips
+        features = MAX_FEATURES
+        np.minimum(ids, MAX_FEATURES - 1, out=ids)
+    elif any(p.fields is not None for p in pieces):
+        if any(p.fields is None and len(p.ids) for p in pieces):
+            raise InputError(f"{path} mixes id:value with field:id:value")
+        fields = np.zeros(features, np.int32)
+        for piece in reversed(pieces):  # an id keeps the first field that it is seen in
+            if piece.fields is not None:
+                fields[piece.ids[::-1]] = piece.fields[::-1]
+    pieces.clear()
+    rows = replace(Rows.from_ragged(ids, values, starts, features=features), fields=fields)
+    label = Column("label", labels, None, lambda row: _place(path, first + row))
+    return Sparse(rows, label, str(path), fixed_width=False, buckets=buckets)
+
+
+def _pieces(path: Path, buckets: int | None) -> Iterator[Piece]:
+    threads = available_cores()
+    with ThreadPoolExecutor(threads) as pool:
+        waiting: deque[Any] = deque()
+        for offset, block in _blocks(path):
+            waiting.append(pool.submit(_scan, path, offset, block, buckets or 0))
+            if len(waiting) > 2 * threads:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+
+
+def _blocks(path: Path) -> Iterator[tuple[int, bytearray]]:
+    """(offset, whole lines). The scanner relies on the newline at the end."""
+    with open_bytes(path) as file:
+        file.seek(3 * (file.read(3) == b"\xef\xbb\xbf"))
+        while True:
+            offset, block = file.tell(), bytearray(BLOCK + 2**14)
+            size = file.readinto(memoryview(block)[:BLOCK])
+            block[size:] = file.readline() + b"\n"
+            yield offset, block
+            if size < BLOCK:
+                return
+
+
+def _scan(path: Path, offset: int, block: bytearray, buckets: int) -> Piece:
+    from fmjax.data import scanner
+
+    if len(block) >= 2**31:
+        raise InputError(f"{path} has a line of more than 2 GB")
+    text = np.frombuffer(block, np.uint8)
+    lines, room = scanner.count(text)
+    labels, starts = np.empty(lines), np.empty(lines + 1, np.int64)
+    ids, values, fields = (np.empty(room, kind) for kind in (np.int32, np.float32, np.int32))
+    status, at, rows, entries, with_field, not_one = scanner.scan(
+        text, buckets, labels, starts, ids, values, fields
+    )
+    if status:
+        with open_bytes(path) as file:
+            before = sum(
+                file.read(min(BLOCK, offset - done)).count(b"\n")
+                for done in range(0, offset, BLOCK)
+            )
+        line = before + len((block[:at] + b".").splitlines())
+        token = (block[at : at + 60].split() or [block[at : at + 1]])[0].decode(errors="replace")
+        raise InputError(f"{path}:{line}: {token!r} {_CAUSES[status]}")
+    if 0 < with_field < entries:
+        raise InputError(f"{path} mixes id:value with field:id:value")
+    return Piece(
+        labels[:rows],
+        np.diff(starts[: rows + 1]),
+        ids[:entries],
+        values[:entries] if not_one else None,
+        fields[:entries] if with_field else None,
+    )
+
+
+def _place(path: Path, row: int) -> str:
+    with open_text(path, "latin-1") as text:
+        lines = (n for n, line in enumerate(text, 1) if line.partition("#")[0].strip())
+        return f"{path}:{next(islice(lines, row, None), 0)}"

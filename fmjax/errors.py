@@ -1,0 +1,13 @@
+"""The errors that a user can mend. The command prints them as one line."""
+
+
+class InputError(ValueError):
+    """A file, config or argument is wrong; the message names the place and the cause."""
+
+
+class DivergenceError(FloatingPointError):
+    """Training blew up; the message gives the step and a remedy."""
+
+
+class Unsupported(Exception):
+    """The fused executor cannot run something, so XLA will. The message says what."""

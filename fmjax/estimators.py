@@ -1,0 +1,303 @@
+"""scikit-learn's interface: a thin shell around the same path that configs take."""
+
+import os
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Self
+
+import cloudpickle
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from fmjax.config import Config, DataConfig, ModelConfig, TrainConfig, convert
+from fmjax.data.examples import Examples
+from fmjax.data.frames import as_column
+from fmjax.data.sides import Side
+from fmjax.data.sources import Source, as_source
+from fmjax.data.sparse import Sparse
+from fmjax.data.table import Table
+from fmjax.data.target import Target
+from fmjax.errors import InputError
+from fmjax.files import StrPath
+from fmjax.fitted.model import Fitted, load
+from fmjax.training.descend import Custom
+from fmjax.training.fit import fit
+from fmjax.training.printing import print_problem
+from fmjax.training.problem import prepare
+
+_TABLES = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
+_CODE = ("model", "loss", "optimizer", "callback")  # each may be an object of the user's own
+
+
+@dataclass(eq=False, repr=False)
+class _Estimator(BaseEstimator):
+    """The parameters are the config's keys, and docs/config.md describes them. These differ:
+
+    Args:
+        model: a name, or a `Model` of your own.
+        optimizer: a name, or any optax transformation.
+        loss: a name, or a function of (score, target).
+        side_tables: {key column: frame}, joined by that column and saved with the model.
+        callback: called with an `Epoch` after each one.
+        random_state: the seed of training and of the validation split.
+        verbose: print what each column was taken for, and show a progress bar.
+
+    Attributes:
+        model_: the `Fitted` model.
+        history_: a row for each epoch.
+        best_epoch_: the epoch that was kept.
+        validation_: the evaluation on the validation rows, beside a constant baseline's.
+    """
+
+    rank: int = 16
+    _: KW_ONLY
+    model: Any = "fm"
+    solver: str = "optax"
+    optimizer: Any = None
+    loss: Any = None
+    learning_rate: float | None = None
+    schedule: str = "constant"
+    clip: float | None = None
+    l2: float | str = "auto"
+    l1: float = 0.0
+    initializer: str = "normal"
+    init_scale: float = 0.01
+    epochs: int | None = None
+    batch_size: int | None = None
+    shuffle: bool = True
+    early_stopping: bool = True
+    patience: int = 5
+    monitor: str | None = None
+    validation_fraction: float | None = None
+    split: str = "random"
+    split_column: Any = None
+    refit: bool | str = "auto"
+    categorical: Any = None
+    numeric: Any = None
+    multivalued: Any = None
+    dates: Any = None
+    ignore: Any = None
+    numbers: str = "auto"
+    date_format: str | None = None
+    decimal: str | None = None
+    min_count: int = 1
+    hash_buckets: int | None = None
+    side_tables: Any = None
+    executor: str = "auto"
+    threads: int | None = None
+    callback: Any = None
+    random_state: Any = 0
+    verbose: bool = False
+
+    _task: ClassVar[str]
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
+        """Train afresh.
+
+        Args:
+            X: a pandas or polars frame, an array, or a SciPy sparse matrix.
+            eval_set: (X, y) or (X, y, weight) to stop early on. Without it, rows are held out.
+        """
+        return self._fit(X, y, sample_weight, eval_set, None, None, update=False)
+
+    def save(self, path: StrPath) -> None:
+        """Write the model to one file, for `fmjax.load`."""
+        self._fitted().save(path)
+
+    @classmethod
+    def load(cls, path: StrPath, model: Any = None) -> Self:
+        """A saved model as an estimator, which `partial_fit` can go on training."""
+        fitted = load(path, model)
+        if (fitted.target.task == "regression") != (cls._task == "regression"):
+            raise InputError(f"{path} holds a {fitted.target.task} model")
+        config, names = fitted.config, cls._get_param_names()
+        tables = [getattr(config, table) for table in _TABLES]
+        values = {n: getattr(t, n) for t in tables for n in t.__struct_fields__ if n in names}
+        values |= {"model": model or config.model.name, "random_state": config.train.seed}
+        return cls(**values)._adopt(fitted, getattr(fitted.encoder, "inputs", None))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Labels, or the predictions of a regression."""
+        return self._fitted().predict(self._input(X))
+
+    def unseen(self, X: Any) -> dict[str, int]:
+        """For each column, the number of rows with a value that training did not meet."""
+        return self._fitted().unseen(self._input(X))
+
+    def _fit(
+        self, X: Any, y: Any, weight: Any, eval_set: Any, classes: Any, start: Any, update: bool
+    ) -> Self:
+        config, custom = self._settings(update)
+        source = self._input(X, update) if start else _checked(X, fitting=True)
+        train = Examples.of(source, _targets(y), weight)
+        if isinstance(eval_set, list) and len(eval_set) == 1:  # as gradient-boosting tools take it
+            eval_set = eval_set[0]
+        validation = None
+        if eval_set is not None:
+            if not isinstance(eval_set, tuple | list) or len(eval_set) not in (2, 3):
+                raise InputError("eval_set must be (X, y) or (X, y, sample_weight)")
+            validation = Examples.of(_checked(eval_set[0]), _targets(eval_set[1]), *eval_set[2:])
+        target = None if start else self._target(_targets(y), classes)
+        sides = _sides(source, self.side_tables)
+        problem = prepare(
+            train, validation, config, sides=sides, target=target, start=start, hold_out=not update
+        )
+        if self.verbose:
+            print_problem(problem)
+        found = fit(problem, config, custom, start=start, progress=bool(self.verbose))
+        self.history_, self.best_epoch_ = found.history, found.best_epoch
+        self.validation_, self.executor_ = found.validation, found.executor
+        return self._adopt(found.model, getattr(problem.encoder, "inputs", None))
+
+    def _target(self, y: np.ndarray, classes: Any) -> Target | None:
+        return None
+
+    def _adopt(self, fitted: Fitted, names: list[str] | None) -> Self:
+        self.model_ = fitted
+        self.n_features_in_ = fitted.encoder.features if names is None else len(names)
+        vars(self).pop("feature_names_in_", None)
+        if names and not all(map(str.isdecimal, names)):
+            self.feature_names_in_ = np.array(names, object)
+        if fitted.target.classes:
+            self.classes_ = fitted.classes_
+        return self
+
+    def _settings(self, update: bool) -> tuple[Config, Custom]:
+        values = {name: _plain(value) for name, value in self.get_params(deep=False).items()}
+        code = {n: values.pop(n) for n in _CODE if not isinstance(values[n], str | None)}
+        seed = values["random_state"]
+        seed = seed if isinstance(seed, int) else int(check_random_state(seed).randint(2**31))
+        values |= {
+            "name": values.get("model"),
+            "seed": seed,
+            "split_seed": seed,
+            "task": self._task,
+        }
+        for name in ("categorical", "numeric", "multivalued", "dates", "ignore"):
+            values[name] = [values[name]] if isinstance(values[name], str | int) else values[name]
+        if update:
+            values["epochs"] = 1
+        tables = {
+            table: {
+                key: values[key] for key in kind.__struct_fields__ if values.get(key) is not None
+            }
+            for table, kind in _TABLES.items()
+        }
+        return convert(tables, Config), Custom(**{name: getattr(self, name) for name in code})
+
+    def _fitted(self) -> Fitted:
+        if not hasattr(self, "model_"):
+            raise NotFittedError(f"this {type(self).__name__} is not fitted yet; call fit first")
+        return self.model_
+
+    def _input(self, X: Any, may_grow: bool = False) -> Any:
+        self._fitted()
+        if isinstance(X, str | os.PathLike):
+            return X
+        source = _checked(X)
+        if isinstance(source, Table) and not source.positional:
+            return source
+        width = source.rows.features if isinstance(source, Sparse) else len(source.names)
+        grows = may_grow and isinstance(source, Sparse) and width > self.n_features_in_
+        if width != self.n_features_in_ and not grows:
+            raise InputError(
+                f"X has {width} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input"
+            )
+        return source
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        """optax transformations are closures, which the standard pickle refuses."""
+        state = dict(super().__getstate__())
+        code = {name: state.pop(name) for name in _CODE}
+        return state | {"_code": cloudpickle.dumps(code)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        super().__setstate__(cloudpickle.loads(state.pop("_code")) | state)
+
+
+class FMClassifier(ClassifierMixin, _Estimator):
+    __doc__ = f"A factorization machine for two or more classes.\n\n{_Estimator.__doc__}"
+    _task = "auto"
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """One more pass, over these rows. New categories get new rows of the tables.
+
+        The first call needs `classes` if `y` lacks some.
+        """
+        start = getattr(self, "model_", None)
+        if start and classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+            raise InputError(f"classes={classes} differs from the first call's {self.classes_}")
+        return self._fit(X, y, sample_weight, None, classes, start, update=True)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Logits: [rows] for the second of two classes, else [rows, classes]."""
+        return self._fitted().decision_function(self._input(X))
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """[rows, classes], in the order of `classes_`."""
+        return self._fitted().predict_proba(self._input(X))
+
+    def _target(self, y: np.ndarray, classes: Any) -> Target:
+        column = as_column(y, "y")
+        if y.dtype.kind == "f":
+            Target("y", "regression").numbers(column)  # for the position of a NaN
+        elif y.dtype.kind == "O":
+            for at in [i for i, v in enumerate(column.values) if v is None or v != v][:1]:
+                raise column.error(at, "is a missing target")
+        labels = np.unique(y if classes is None else classes)
+        if len(labels) > 2:  # any two labels are binary
+            check_classification_targets(labels.repeat(3))
+        return Target.of_classes("y", labels)
+
+
+class FMRegressor(RegressorMixin, _Estimator):
+    __doc__ = f"A factorization machine for a numeric target.\n\n{_Estimator.__doc__}"
+    _task = "regression"
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """One more pass, over these rows. New categories get new rows of the tables."""
+        return self._fit(
+            X, y, sample_weight, None, None, getattr(self, "model_", None), update=True
+        )
+
+
+def _checked(X: Any, fitting: bool = False) -> Source:
+    if isinstance(X, str | os.PathLike):
+        raise InputError("an estimator trains on frames and arrays; for files, use fmjax.run")
+    source = as_source(X)
+    if fitting and (not len(source) or (isinstance(source, Table) and not source.names)):
+        check_array(np.empty((len(source), len(getattr(source, "names", "x")))))  # it says which
+    return source
+
+
+def _targets(y: Any) -> np.ndarray:
+    if y is None:
+        raise InputError("fit requires y to be passed, but the target y is None")
+    return column_or_1d(np.asarray(y), warn=True)
+
+
+def _sides(source: Source, frames: Any) -> list[Side]:
+    sides: list[Side] = []
+    for key, frame in (frames or {}).items():
+        table = as_source(frame, wanted=[str(key)])
+        if not (isinstance(source, Table) and isinstance(table, Table)):
+            raise InputError("side tables join only to a table")
+        taken = [*source.names, *(name for side in sides for name in side.columns)]
+        sides.append(Side.of(table, source.resolve(key), None, None, taken, str(key)))
+    return sides
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and arrays as Python's, which a config takes."""
+    if isinstance(value, list | range | set):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,188 @@
+"""The fused executor: a solver's arithmetic, cut into the pieces that the CPU kernels call."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fmjax.errors import Unsupported
+from fmjax.kernels.layout import one_row
+from fmjax.kernels.lowering import trace
+from fmjax.kernels.score import FusedScore, Scoring
+from fmjax.kernels.step import Arithmetic, FusedStep
+from fmjax.models.interface import Model, Tree, join, map_marked, split
+from fmjax.rows import Dataset, Rows, aligned_copy
+from fmjax.solvers.descent import Descent, State
+
+
+class Packing:
+    """A pool whose terms are a list of vectors. All scalars share the first, with a count of 1.
+
+    Summing the terms is most of the work, and costs one instruction for each vector.
+    """
+
+    def __init__(self, model: Model, row: Tree) -> None:
+        assert model.pool is not None
+        self.pool = model.pool
+        terms = trace(self.pool.term, [row])[1]
+        self.leaves, self.structure = jax.tree.flatten(terms)
+        degrees = [d for d, term in enumerate(terms, 1) for _ in jax.tree.leaves(term)]
+        self.scalars = {i: d for i, d in enumerate(degrees) if not self.leaves[i].shape}
+        self.vectors = {i: d for i, d in enumerate(degrees) if self.leaves[i].shape}
+
+    def term(self, row: Tree) -> list[Array]:
+        return self.pack(1, self.pool.term(row))
+
+    def powers(self, x: Array) -> list[Array]:
+        scalars = _stack(1, *(x**d for d in self.scalars.values()))
+        return [scalars, *(x**d for d in self.vectors.values())]
+
+    def unpack(self, sums: list[Array]) -> Tree:
+        found = dict(zip(self.vectors, sums[1:], strict=True))
+        found |= {i: sums[0][at] for at, i in enumerate(self.scalars, 1)}
+        return jax.tree.unflatten(self.structure, [found[i] for i in sorted(found)])
+
+    def pack(self, count: Any, terms: Tree) -> list[Array]:
+        leaves = jax.tree.leaves(terms)
+        scalars = (leaves[i] for i in self.scalars)
+        return [_stack(count, *scalars), *(leaves[i] for i in self.vectors)]
+
+
+def _stack(*scalars: Any) -> Array:
+    return jnp.concatenate([jnp.asarray(x, jnp.float32)[None] for x in scalars])
+
+
+def arithmetic(descent: Descent, by_row: State, packing: Packing) -> Arithmetic:
+    """The step of `descent`, on a `State` split into one feature's row and the shared rest."""
+    term, head = packing.pool
+
+    def pull(shared: State, sums: list[Array], slope: Array, weight: Array) -> Any:
+        of_shared, of_sums = jax.vjp(head, shared.params, packing.unpack(sums))[1](slope)
+        return of_shared, packing.pack(weight, of_sums)  # the count's slot sums the weights
+
+    def update(shared: State, row: State, grad_shared: Tree, grad_row: Tree, weight: Any) -> Any:
+        # The optimiser sees tables of one row, in case it looks at the number of axes.
+        state = map_marked(lambda a: a[None], by_row, join(by_row, shared, row))
+        grad_rows = jax.tree.map(lambda g: g[None], grad_row)
+        new = descent.update(state, grad_shared, grad_rows, weight)
+        return split(by_row, map_marked(lambda a: a[0], by_row, new))
+
+    def update_row(shared: State, row: State, of_terms: list[Array]) -> State:
+        [grad_row] = jax.vjp(term, row.params)[1](packing.unpack(of_terms))
+        return update(shared, row, shared.params, grad_row, of_terms[0][0])[1]
+
+    return Arithmetic(
+        term=lambda row: packing.term(row.params),
+        powers=packing.powers,
+        head=lambda shared, sums: head(shared.params, packing.unpack(sums)),
+        loss=descent.loss_and_slope,
+        pull=pull,
+        update_row=update_row,
+        update_shared=lambda shared, row, grad: update(shared, row, grad, row.params, 0.0)[0],
+    )
+
+
+class Plan(NamedTuple):
+    """A step cut up for the kernels, and those that have been built for it."""
+
+    by_row: State
+    arithmetic: Arithmetic
+    kernels: dict[Any, Any]
+
+
+@lru_cache(maxsize=32)
+def _plan(descent: Descent, structure: Any, shapes: tuple[Any, ...]) -> Plan:
+    params = jax.tree.unflatten(structure, shapes)
+    analysis = descent.analyse(params)
+    if analysis.obstacle:
+        raise Unsupported(analysis.obstacle)
+    if descent.gradient != "autodiff":
+        raise Unsupported("the gradient is by hand")
+    by_row, row = (
+        descent.by_row(analysis.row_state),
+        one_row(split(descent.model.tables, params)[1]),
+    )
+    return Plan(by_row, arithmetic(descent, by_row, Packing(descent.model, row)), {})
+
+
+def _initial_state(descent: Descent, params: Tree, row_state: Tree) -> Any:
+    """`optimizer.init(params)`. Rows nearly always start alike, and then two tell for all."""
+    features = descent.model.features(params)
+
+    def two_rows(table: Any) -> np.ndarray:
+        return np.stack([np.full(table.shape[1:], x, table.dtype) for x in (0.25, -3)])
+
+    state = jax.device_get(
+        descent.optimizer.init(map_marked(two_rows, descent.model.tables, params))
+    )
+    if any((a[0] != a[1]).any() for a in jax.tree.leaves(split(row_state, state)[1])):
+        return descent.optimizer.init(params)
+    return map_marked(lambda a: np.broadcast_to(a[0], (features, *a.shape[1:])), row_state, state)
+
+
+class FusedTrainer:
+    """Trains in buffers of its own; the state is copied only in and out."""
+
+    def __init__(
+        self, descent: Descent, state: State, data: Dataset, batch_size: int, threads: int
+    ) -> None:
+        self._model = descent.model
+        small = map_marked(lambda a: np.asarray(a)[:1], self._model.tables, state.params)
+        leaves, structure = jax.tree.flatten(small)
+        shapes = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves)
+        by_row, f, kernels = _plan(descent, structure, shapes)
+        if state.opt_state is None:
+            state = state._replace(
+                opt_state=_initial_state(descent, state.params, by_row.opt_state)
+            )
+        shared, rows = split(by_row, state._replace(owner=np.int32(0)))  # type: ignore[arg-type]
+        self._step = FusedStep(f, kernels, shared, one_row(rows), *data, batch_size, threads)
+        self.threads, self.run = self._step.threads, self._step.run
+        jax.tree.map(np.copyto, (self._step.shared, self._step.rows), (shared, rows))
+        first = jax.tree.map(lambda copies: copies[0, ...], self._step.shared)
+        self._live: State = join(by_row, first, self._step.rows)
+        self.score = fused_scorer(self._model, self._live.params, threads)
+
+    def params(self) -> Tree:
+        return _to_device(self._live.params)
+
+    def gather(self, ids: np.ndarray) -> Tree:
+        return map_marked(lambda table: table[ids], self._model.tables, self._live.params)
+
+    def set_penalty(self, penalty: Tree) -> None:
+        jax.tree.map(np.copyto, self._live.penalty, penalty)
+
+    def state(self) -> State:
+        owner = np.zeros(self._model.features(self._live.params), np.int32)
+        return _to_device(self._live._replace(owner=owner))  # type: ignore[arg-type]
+
+    def snapshot(self, features: np.ndarray) -> Callable[[], None]:
+        return self._step.snapshot(features)
+
+
+def _to_device(tree: Tree) -> Tree:
+    return jax.tree.map(lambda a: jax.device_put(aligned_copy(a), may_alias=True), tree)
+
+
+def fused_scorer(model: Model, params: Tree, threads: int) -> Callable[[Rows], np.ndarray]:
+    """Scores rows straight from NumPy parameters, which it does not copy."""
+    return FusedScore(_scoring(model), *split(model.tables, params), threads)
+
+
+@lru_cache(maxsize=32)
+def _scoring(model: Model) -> Scoring:
+    assert model.pool is not None
+    term, head = model.pool
+
+    def scaled_term(row: Tree, x: Array | None) -> Tree:
+        if x is None:
+            return term(row)
+        return tuple(
+            jax.tree.map(partial(jnp.multiply, x**d), t) for d, t in enumerate(term(row), 1)
+        )
+
+    return Scoring(scaled_term, head)

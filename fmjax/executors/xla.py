@@ -1,0 +1,178 @@
+"""The XLA executor: any model, on any device. The data stays on the device between steps."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fmjax.errors import InputError
+from fmjax.models.interface import Model, Tree
+from fmjax.rows import Batch, Dataset, Rows
+from fmjax.solvers.descent import Descent, State, complete
+
+STEPS = 64  # in one call at most
+SCORED_ENTRIES = 2**19  # in one call at most
+
+
+class XlaTrainer:
+    """Runs `Descent.step` in a loop on the device, with the state donated."""
+
+    def __init__(self, descent: Descent, state: State, data: Dataset, batch_size: int) -> None:
+        x, y, weight = data
+        self._descent, self._batch_size = descent, batch_size
+        params = _copy(state.params)
+        opt_state = state.opt_state
+        opt_state = descent.optimizer.init(params) if opt_state is None else opt_state
+        owner = np.zeros(descent.model.features(params), np.int32)
+        self._state = State(params, *_copy((opt_state, state.penalty, owner)))
+        arrays: tuple[Any, ...] = (None, x, None, None)
+        self._widths = None
+        if isinstance(x, Rows):
+            if x.starts is not None:
+                if x.ids.size >= 2**31:
+                    raise InputError("ragged rows on XLA are limited to 2³¹ entries")
+                self._widths = padded_widths(x)
+            arrays = x.ids if x.ids.size else np.zeros(1, np.int32), x.values, x.starts, x.fields
+        self._data = jax.device_put((*arrays, y, weight))
+
+    def run(self, order: np.ndarray) -> np.ndarray:
+        """Take a step on each batch of the rows `order`, and return the loss of each."""
+        batches = np.split(order, range(self._batch_size, len(order), self._batch_size))
+        losses = []
+        for shapes, alike in groupby(map(self._blocks, batches), _shapes):
+            group = list(alike)
+            for first in range(0, len(group), STEPS):
+                part = group[first : first + STEPS]
+                stacked = [pad(np.stack([b[w] for b in part]), STEPS) for w in shapes]
+                self._state, loss = _steps(
+                    self._descent, self._state, self._data, stacked, len(part), tuple(shapes)
+                )
+                losses.append((loss, len(part)))
+        return np.concatenate([np.asarray(loss)[:count] for loss, count in losses])
+
+    def score(self, x: Any) -> np.ndarray:
+        return xla_scores(self._descent.model, self._state.params, x)
+
+    def params(self) -> Tree:
+        return _copy(self._state.params)
+
+    def gather(self, ids: np.ndarray) -> Tree:
+        return _gather(self._descent.model, self._state.params, ids)
+
+    def set_penalty(self, penalty: Tree) -> None:
+        self._state = self._state._replace(penalty=_copy(penalty))
+
+    def state(self) -> State:
+        return self._state
+
+    def snapshot(self, features: np.ndarray) -> Callable[[], None]:
+        return partial(setattr, self, "_state", _copy(self._state))
+
+    def _blocks(self, batch: np.ndarray) -> dict[int, np.ndarray]:
+        """Row numbers by padded width, filled with −1. Long rows go apart from the others."""
+        batch = batch.astype(np.int32)
+        if self._widths is None:
+            return {0: pad(batch, self._batch_size, -1)}
+        return {
+            width: pad(rows, min(self._batch_size, bucket(len(rows), 4)), -1)
+            for width, rows in _by_width(batch, self._widths[batch])
+        }
+
+
+_gather = jax.jit(Model.gather, static_argnums=0)
+
+
+@partial(jax.jit, static_argnames=("descent", "widths"), donate_argnames="state")
+def _steps(
+    descent: Descent, state: State, data: Any, rows: list[Array], count: int, widths: tuple[int]
+) -> tuple[State, Array]:
+    def body(i: int, carry: tuple[State, Array]) -> tuple[State, Array]:
+        blocks = [_take(data, at[i], width) for at, width in zip(rows, widths, strict=True)]
+        state, loss = descent.step(carry[0], blocks)
+        return state, carry[1].at[i].set(loss.astype(jnp.float32))
+
+    return jax.lax.fori_loop(0, count, body, (state, jnp.zeros(STEPS, jnp.float32)))
+
+
+def _take(data: Any, rows: Array, width: int) -> Batch:
+    ids, values, starts, fields, y, weight = data
+    real, rows = rows >= 0, jnp.maximum(rows, 0)
+    weight = jnp.where(real, 1 if weight is None else weight[rows], 0).astype(jnp.float32)
+    if starts is None:
+        ids, x = jax.tree.map(lambda a: a[rows], (ids, values))
+    else:
+        at = starts[rows, None] + jnp.arange(width)[None]
+        x = jnp.float32(1) if values is None else values[at]
+        ids, x = ids[at], jnp.where(at < starts[rows + 1, None], x, 0)
+    return Batch(ids, x, y[rows], weight, None if fields is None else fields[ids])
+
+
+def xla_scores(model: Model, params: Tree, x: Rows | np.ndarray) -> np.ndarray:
+    """Score in pieces of a few fixed sizes, so that few shapes are ever compiled."""
+    if isinstance(x, Rows) and x.starts is not None and len(x):
+        groups = list(_by_width(np.arange(len(x)), padded_widths(x)))
+        scores = np.concatenate([_scores(model, params, x[rows], width) for width, rows in groups])
+        return scores[np.argsort(np.concatenate([rows for _, rows in groups]))]
+    return _scores(model, params, x, (x.ids if isinstance(x, Rows) else x).shape[-1])
+
+
+def _scores(model: Model, params: Tree, x: Rows | np.ndarray, width: int) -> np.ndarray:
+    step, pieces = bucket(max(1, SCORED_ENTRIES // max(width, 1)), 2), []
+    for first in range(0, max(len(x), 1), step):
+        part = x[first : first + step]
+        arrays = part.padded(width) if isinstance(part, Rows) else (None, part)
+        size = min(step, bucket(len(part), 8))
+        ids, values = (None if a is None else pad(a, size) for a in arrays)
+        fields = x.fields[ids] if isinstance(x, Rows) and x.fields is not None else None
+        pieces.append(_score_batch(model, params, Batch(ids, values, None, None, fields)))
+    return np.concatenate(pieces)[: len(x)]
+
+
+@partial(jax.jit, static_argnums=0)
+def _score_batch(model: Model, params: Tree, batch: Batch) -> Array:
+    def one(row: Batch) -> Array:
+        local = params if row.ids is None else model.gather(params, row.ids)
+        return model.score(local, row.values, row.fields)
+
+    return jax.vmap(one)(complete(batch))
+
+
+def padded_widths(rows: Rows) -> np.ndarray:
+    """The width to pad each row to: one that fits most rows, times a power of 8."""
+    lengths = np.maximum(rows.lengths, 1)
+    usual = bucket(min(lengths.max(), 4 * lengths.mean()), 2)
+    return usual * 8 ** np.ceil(np.log2(np.maximum(lengths / usual, 1)) / 3).astype(int)
+
+
+def _by_width(rows: np.ndarray, widths: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    return ((int(width), rows[widths == width]) for width in np.unique(widths))
+
+
+def _shapes(blocks: dict[int, np.ndarray]) -> dict[int, int]:
+    return {width: len(rows) for width, rows in blocks.items()}
+
+
+def bucket(size: float, base: int) -> int:
+    """The least power of `base` that is at least `size`."""
+    power = 1
+    while power < size:
+        power *= base
+    return power
+
+
+def pad(array: np.ndarray, rows: int, fill: int = 0) -> np.ndarray:
+    if len(array) == rows:
+        return array
+    return np.concatenate(
+        [array, np.full((rows - len(array), *array.shape[1:]), fill, array.dtype)]
+    )
+
+
+def _copy(tree: Tree) -> Tree:
+    """Buffers of our own, which may be donated."""
+    return jax.device_put(tree, may_alias=False)

@@ -1,0 +1,65 @@
+"""Write results as CSV in which users' text stays text."""
+
+import io
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from fmjax.data.table import Column
+from fmjax.data.values import token
+from fmjax.files import atomic
+
+_NUMBER = re.compile(r"[-+]?[\d.,]*([eE][-+]?\d+)?")
+
+
+def inert(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula; an apostrophe stops that."""
+    risky = text.lstrip(" ").startswith(tuple("=+-@\t\r")) and not _NUMBER.fullmatch(text)
+    return "'" + text if risky else text
+
+
+def write_csv(columns: Mapping[str, Any], path: Path | None) -> None:
+    """To standard output if there is no path. A column is an array or a `Column`."""
+    if path is None:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(to_csv(columns))
+    elif path.exists() and not path.is_file():  # such as /dev/stdout
+        path.write_bytes(to_csv(columns))
+    else:
+        with atomic(path) as scratch:
+            scratch.write_bytes(to_csv(columns))
+
+
+def to_csv(columns: Mapping[str, Any], header: bool = True) -> bytes:
+    table = pa.table([_arrow(column) for column in columns.values()], list(columns))
+    texts = [c for c in table.columns if pa.types.is_string(c.type)]
+    special = any(pc.any(pc.match_substring_regex(c, '[",\r\n]')).as_py() for c in texts)
+    out = io.BytesIO()
+    if header:
+        out.write((",".join(_quoted(inert(name)) for name in columns) + "\n").encode())
+    options = csv.WriteOptions(include_header=False, quoting_style="needed" if special else "none")
+    csv.write_csv(table, out, options)
+    return out.getvalue()
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"' if re.search('[",\r\n]', name) else name
+
+
+def _arrow(column: Any) -> Any:
+    if not isinstance(column, Column):
+        array = np.asarray(column)
+        column = Column("", array if array.dtype.kind in "iuf" else array.tolist())
+    if not isinstance(column.values, list):
+        return pa.array(column.spread(column.values), from_pandas=True)
+    texts = pa.array(
+        [inert(v if isinstance(v, str) else token(v)) for v in column.values], pa.string()
+    )
+    return texts if column.codes is None else texts.take(column.codes)

@@ -1,0 +1,134 @@
+"""Read a config from TOML and overrides, and write it back."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tomli_w
+
+from fmjax.config import Config, convert
+from fmjax.data import bundled
+from fmjax.errors import InputError
+from fmjax.files import StrPath
+
+ConfigLike = StrPath | Mapping[str, Any] | Config
+_PATHS = ("train", "validation", "test")
+
+
+def load_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Config:
+    """From a file, the name of a bundled task, a dict or a `Config`.
+
+    An override's key is a dotted path, such as `model.rank`, or `model__rank`, or only `rank`.
+    A path in a file is relative to that file, and one in an override to the working folder.
+    """
+    values, name = raw_values(source)
+    for key, value in (overrides or {}).items():
+        _override(values, key, value)
+    _resolve_paths(values, Path())
+    return convert(values, Config, "" if overrides else name)
+
+
+def raw_values(source: ConfigLike) -> tuple[dict[str, Any], str]:
+    """(the values of a config, unchecked; the name of its file)."""
+    if isinstance(source, Config):
+        return plain(source), ""
+    if isinstance(source, Mapping):
+        return deepcopy(dict(source)), ""
+    path = Path(source)
+    if str(source) in bundled.TARGETS and not path.is_file():
+        return {"data": bundled.data_settings(str(source))}, ""
+    try:
+        values = tomllib.loads(path.read_text("utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    _resolve_paths(values, path.parent)
+    return values, str(path)
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """`key.path=value`. A value is TOML, or else text; a list may be written `a,b`."""
+    overrides = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals:
+            raise InputError(f"{argument!r} is not an override, such as train.epochs=5")
+        expected = type_of(key)
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = {"true": True, "false": False, "none": None}.get(text.lower(), text)
+            if isinstance(value, str) and "FloatType" in expected and text.startswith("."):
+                value = parse_overrides([f"{key}=0{text}"])[key]
+        if "VarTupleType" in expected and not isinstance(value, list | None):
+            value = [part.strip(" \"'") for part in text.strip("[]").split(",") if part]
+        elif "StrType" in expected and not isinstance(value, str | None):
+            value = text
+        overrides[key] = value
+    return overrides
+
+
+def type_of(key: str) -> set[str]:
+    """The names of the msgspec types that a key may have; none for an unknown key."""
+    info: Any = msgspec.inspect.type_info(Config)
+    for part in full_key(key):
+        info = next((f.type for f in getattr(info, "fields", ()) if f.name == part), None)
+    return {type(option).__name__ for option in getattr(info, "types", [info])}
+
+
+def full_key(key: str) -> list[str]:
+    parts = key.strip().replace("__", ".").split(".")
+    tables = {f.name: f.type.__struct_fields__ for f in msgspec.structs.fields(Config)}
+    if len(parts) == 1 and key not in tables:
+        parts = [name for name, keys in tables.items() if key in keys][:1] + parts
+    return parts
+
+
+def plain(config: Config) -> dict[str, Any]:
+    """The config as dicts and lists. TOML has no null, so unset keys are left out."""
+
+    def pruned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: pruned(item) for key, item in value.items() if item is not None}
+        return [pruned(item) for item in value] if isinstance(value, list | tuple) else value
+
+    return pruned(msgspec.to_builtins(config))
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps(plain(config))
+
+
+def _override(values: dict[str, Any], key: str, value: Any) -> None:
+    *tables, last = full_key(key)
+    if isinstance(value, Mapping) and not tables:
+        for inner, item in value.items():
+            _override(values, f"{last}.{inner}", item)
+        return
+    for table in tables:
+        values = values.setdefault(table, {})
+        if not isinstance(values, dict):
+            raise InputError(f"{key}: {table} is not a table")
+    values[last] = value.item() if hasattr(value, "item") else value
+
+
+def _resolve_paths(values: dict[str, Any], folder: Path) -> None:
+    data = values.get("data")
+    joins = data.get("join") if isinstance(data, dict) else None
+    places = [(data, key) for key in _PATHS] + [(values.get("train"), "start")]
+    places += [(join, "path") for join in joins] if isinstance(joins, list | tuple) else []
+    for table, key in places:
+        if isinstance(table, dict) and isinstance(path := table.get(key), str | os.PathLike):
+            table[key] = _resolved(os.fspath(path), folder)
+
+
+def _resolved(path: str, folder: Path) -> str:
+    if not path or path.startswith(bundled.PREFIX):
+        return path
+    expanded = os.path.expanduser(os.path.expandvars(path))
+    if expanded.startswith("$") and not (folder / expanded).exists():
+        raise InputError(f"{path}: that environment variable is not set")
+    return os.path.abspath(folder / expanded)

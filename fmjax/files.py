@@ -1,0 +1,29 @@
+"""Atomic writes, and the per-user cache folder."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+StrPath = str | os.PathLike[str]
+
+
+@contextmanager
+def atomic(path: StrPath) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` only if the block finishes."""
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{uuid.uuid4().hex[:8]}.{target.name}")
+    try:
+        yield scratch
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    """Where compiled code is kept: `FMJAX_CACHE`, or the platform's cache for this user."""
+    import platformdirs
+
+    return Path(os.environ.get("FMJAX_CACHE") or platformdirs.user_cache_dir("fmjax"))

@@ -1,0 +1,1 @@
+"""A trained model with its encoder: predict, evaluate, save, load, exchange."""

@@ -1,0 +1,55 @@
+"""All that a trained model consists of, as plain data. This is what its file holds."""
+
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from fmjax.config import Config
+from fmjax.data.encoder import TableEncoder
+from fmjax.data.sparse import SparseEncoder
+from fmjax.data.target import Target
+
+Encoder = TableEncoder | SparseEncoder
+Arrays = dict[str, np.ndarray]  # the leaves of a pytree, by their paths
+
+
+class Progress(msgspec.Struct, eq=False):
+    """What training needs in order to go on.
+
+    Attributes:
+        optimizer: its name, or "custom".
+        state: the optimiser's arrays.
+        counts: [features], the weight of all the rows so far that held each feature.
+        l2: [tables, groups], the penalties at the end.
+    """
+
+    optimizer: str
+    state: Arrays
+    counts: np.ndarray
+    l2: np.ndarray
+    learning_rate: float
+
+
+class Record(msgspec.Struct, eq=False, kw_only=True):
+    """
+    Attributes:
+        config: the settings, without the paths of the data.
+        params: the model's parameters.
+        baseline: the best constant score on the training rows; None for an imported model.
+        headerless: the number of columns in the training file, if it had no header.
+        link: from a score to a probability.
+        normalized: rows are scaled as xLearn scales them.
+        clip: the range that predictions are kept in, as libFM keeps them.
+    """
+
+    config: Config
+    encoder: Encoder
+    target: Target
+    params: Arrays
+    baseline: list[float] | None
+    headerless: int | None = None
+    link: Literal["logistic", "probit"] = "logistic"
+    normalized: bool = False
+    clip: tuple[float, float] | None = None
+    progress: Progress | None = None

@@ -1,0 +1,73 @@
+"""The model file: safetensors, with JSON for all that is not an array. Loading runs no code.
+
+docs/model-file.md describes the format.
+"""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import safetensors
+from safetensors.numpy import save_file
+
+from fmjax.errors import InputError
+from fmjax.files import StrPath, atomic
+from fmjax.fitted.record import Record
+
+FORMAT, VERSION = "fmjax", 1
+RECORD = "record.json"  # a tensor of bytes, as vocabularies outgrow the header's limit
+FILE_NAME = "model.safetensors"
+
+
+def write(record: Record, path: StrPath) -> None:
+    if not all(np.isfinite(array).all() for array in record.params.values()):
+        raise InputError("the parameters are not all finite, so the model is not saved")
+    names = {id(array): f"params.{name}" for name, array in record.params.items()}
+    tensors: dict[str, np.ndarray] = {}
+
+    def store(array: Any) -> str:
+        name = names.get(id(array), f"array.{len(tensors)}")
+        tensors[name] = np.asarray(array, order="C")  # safetensors scrambles any other order
+        return name
+
+    tensors[RECORD] = np.frombuffer(msgspec.json.encode(record, enc_hook=store), np.uint8)
+    metadata = {"format": FORMAT, "version": str(VERSION), "crc32": _checksum(tensors)}
+    with atomic(path) as scratch:
+        scratch.touch()
+        mode = scratch.stat().st_mode  # safetensors makes its files private
+        try:
+            save_file(tensors, scratch, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"{path} cannot be written: {error}") from None
+        scratch.chmod(mode)
+
+
+def read(path: StrPath) -> Record:
+    """From a model file, or the folder of a run."""
+    path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+    path.open("rb").close()  # for the usual error if it is missing
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise InputError(f"{path} is not an fmjax model; `fmjax import` reads other kinds")
+            if metadata.get("version") != str(VERSION):
+                found = metadata.get("version")
+                raise InputError(f"{path} has format version {found}; upgrade fmjax to open it")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(tensors) != metadata.get("crc32"):
+            raise InputError(f"{path} is damaged: its checksum does not match")
+        text = tensors[RECORD].tobytes()
+        return msgspec.json.decode(text, type=Record, dec_hook=lambda _, name: tensors[name])
+    except (safetensors.SafetensorError, msgspec.MsgspecError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or is not a model file: {error}") from None
+
+
+def _checksum(tensors: dict[str, np.ndarray]) -> str:
+    crc = 0
+    for name, array in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), crc)
+        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
+    return str(crc)

@@ -1,0 +1,192 @@
+"""Lower a JAX function of small arrays to straight-line LLVM vector code, one primitive at a time.
+
+No fast-math flag is set: NaN and infinity behave as in XLA, and LLVM may not reorder a sum.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from llvmlite import ir
+
+from fmjax.errors import Unsupported
+from fmjax.kernels import elementary, vectors
+from fmjax.kernels.vectors import F32, I32, Vector, call, constant, intrinsic, take
+
+Emit = Callable[..., Any]  # (builder, *LLVM values) → an LLVM value
+
+
+def _by_type(floats: str | None, integers: str | None = None) -> Emit:
+    """A method of the builder, or an intrinsic, for each element type that has one."""
+
+    def emit(b: ir.IRBuilder, *xs: Any) -> Any:
+        name = floats if xs[0].type.element == F32 else integers
+        if name is None:
+            raise Unsupported(f"{floats or integers} cannot be fused for {xs[0].type.element}")
+        return getattr(b, name)(*xs) if hasattr(b, name) else intrinsic(b, name, *xs)
+
+    return emit
+
+
+def _compare(relation: str, b: ir.IRBuilder, x: Any, y: Any) -> Any:
+    if x.type.element != F32:
+        return (b.icmp_signed if x.type.element == I32 else b.icmp_unsigned)(relation, x, y)
+    return (b.fcmp_unordered if relation == "!=" else b.fcmp_ordered)(relation, x, y)
+
+
+def _extreme(relation: str, b: ir.IRBuilder, x: Any, y: Any) -> Any:
+    return b.select(b.or_(_compare(relation, b, x, y), _compare("!=", b, x, x)), x, y)
+
+
+def _libm(name: str, b: ir.IRBuilder, x: Any) -> Any:
+    out = x
+    for lane in map(I32, range(x.type.count)):
+        out = b.insert_element(out, call(b, name, F32, b.extract_element(x, lane), pure=True), lane)
+    return out
+
+
+ELEMENTWISE: dict[str, Emit] = {
+    "add": _by_type("fadd", "add"),
+    "add_any": _by_type("fadd", "add"),
+    "sub": _by_type("fsub", "sub"),
+    "mul": _by_type("fmul", "mul"),
+    "div": _by_type("fdiv"),
+    "neg": _by_type("fneg", "neg"),
+    "abs": _by_type("fabs"),
+    "max": partial(_extreme, ">"),
+    "min": partial(_extreme, "<"),
+    "shift_left": _by_type(None, "shl"),
+    "shift_right_arithmetic": _by_type(None, "ashr"),
+    "xor": _by_type(None, "xor"),
+    **{name: _by_type(None, name + "_") for name in ["and", "or", "not"]},
+    **{name: _by_type(name) for name in ["sqrt", "floor", "ceil", "pow", "sin", "cos"]},
+    **{name: partial(_libm, name + "f") for name in ["tanh", "expm1", "erf", "erfc"]},
+    **{
+        name: partial(_compare, relation)
+        for name, relation in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").items()
+    },
+    **dict.fromkeys(["copy", "copy_p", "stop_gradient"], lambda b, x: x),
+}
+
+# Primitives that are written in terms of others.
+COMPOSITE: dict[str, Callable[..., Any]] = {
+    "exp": elementary.exp,
+    "log": elementary.log,
+    "log1p": elementary.log1p,
+    "logistic": elementary.logistic,
+    "rsqrt": lambda x: 1 / lax.sqrt(x),
+    "square": lambda x: x * x,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "is_finite": lambda x: abs(x) < np.inf,
+    "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
+    "sign": lambda x: lax.select(x != x, x, (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)),
+}
+
+# Changes of shape, as NumPy applies them to the positions of the elements.
+SHAPES: dict[str, Callable[[np.ndarray, dict[str, Any], tuple[int, ...]], np.ndarray]] = {
+    "squeeze": lambda at, p, shape: at.reshape(shape),
+    "reshape": lambda at, p, shape: at.transpose(p["dimensions"] or range(at.ndim)).reshape(shape),
+    "transpose": lambda at, p, shape: at.transpose(p["permutation"]),
+    "slice": lambda at, p, shape: at[
+        *map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * at.ndim)
+    ],
+    "broadcast_in_dim": lambda at, p, shape: np.broadcast_to(
+        np.expand_dims(at, [i for i in range(len(shape)) if i not in p["broadcast_dimensions"]]),
+        shape,
+    ),
+}
+
+REDUCTIONS = {
+    "reduce_sum": ("add", 0),
+    "reduce_max": ("max", -np.inf),
+    "reduce_min": ("min", np.inf),
+}
+CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
+
+
+def trace(function: Callable[..., Any], args: Any) -> tuple[Any, Any]:
+    """The closed jaxpr of `function` on arrays like `args`, and the shapes of its result."""
+    for leaf in jax.tree.leaves(args):
+        vectors.vector_type(leaf.shape, leaf.dtype)  # JAX would narrow float64 without a word
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), args)
+    with jax.enable_x64(False):  # the lambda is new each time, so JAX reuses no stale trace
+        return jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*shapes)
+
+
+@cache
+def _composite(name: str, *args: jax.ShapeDtypeStruct) -> Any:
+    return trace(COMPOSITE[name], args)[0]
+
+
+def lower(
+    b: ir.IRBuilder, closed: Any, args: Sequence[Vector], literal: Callable[[Any], Vector]
+) -> list[Vector]:
+    """Emit a jaxpr. `literal` turns each constant of the jaxpr into a vector."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    known = dict(zip(jaxpr.invars, args, strict=True))
+    for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+        vectors.vector_type(var.aval.shape, var.aval.dtype)
+        known[var] = literal(np.asarray(value, var.aval.dtype))
+
+    def read(var: Any) -> Vector:
+        return literal(np.asarray(var.val, var.aval.dtype)) if hasattr(var, "val") else known[var]
+
+    for equation in jaxpr.eqns:
+        name, params = equation.primitive.name, equation.params
+        xs = [read(var) for var in equation.invars]
+        if name in CALLS:
+            outs = lower(b, params.get("jaxpr") or params["call_jaxpr"], xs, literal)
+        elif name in COMPOSITE:
+            shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs)
+            outs = lower(b, _composite(name, *shapes), xs, constant)
+        elif len(equation.outvars) == 1:
+            outs = [_primitive(b, name, params, xs, equation.outvars[0].aval)]
+        else:
+            raise Unsupported(f"the primitive {name} cannot be fused")
+        known.update(zip(equation.outvars, outs, strict=True))
+    return [read(var) for var in jaxpr.outvars]
+
+
+def _primitive(b: ir.IRBuilder, name: str, p: dict[str, Any], xs: list[Vector], out: Any) -> Vector:
+    kind = vectors.vector_type(out.shape, out.dtype)
+    if name in SHAPES:
+        return take(b, xs[0], np.asarray(SHAPES[name](xs[0].positions, p, out.shape)))
+    if name in REDUCTIONS and out.dtype == np.float32:
+        combine, identity = REDUCTIONS[name]
+        return vectors.reduce(b, xs[0], p["axes"], ELEMENTWISE[combine], identity)
+    if name == "concatenate":
+        return vectors.concatenate(b, xs, p["dimension"])
+    if name == "iota":
+        return constant(np.indices(out.shape, out.dtype)[p["dimension"]])
+
+    if name == "pow":  # the exponent may be an integer, such as Adam's step count
+        xs = [xs[0], Vector(_convert(b, xs[1], out.dtype), xs[1].shape, out.dtype)]
+    if name in ELEMENTWISE:
+        value = ELEMENTWISE[name](b, *(vectors.broadcast(b, x, out.shape).value for x in xs))
+    elif name == "select_n" and xs[0].dtype == bool:
+        value = b.select(vectors.broadcast(b, xs[0], out.shape).value, xs[2].value, xs[1].value)
+    elif name == "convert_element_type":
+        value = _convert(b, xs[0], out.dtype)
+    elif name == "bitcast_convert_type":
+        value = b.bitcast(xs[0].value, kind)
+    elif name == "integer_pow":
+        value = one = constant(np.ones(out.shape, out.dtype)).value
+        for _ in range(abs(p["y"])):
+            value = ELEMENTWISE["mul"](b, value, xs[0].value)
+        value = value if p["y"] >= 0 else ELEMENTWISE["div"](b, one, value)
+    else:
+        raise Unsupported(f"the primitive {name} cannot be fused")
+    return Vector(value, out.shape, out.dtype)
+
+
+def _convert(b: ir.IRBuilder, x: Vector, dtype: np.dtype) -> Any:
+    kind = vectors.vector_type(x.shape, dtype)
+    if x.dtype == dtype:
+        return x.value
+    if dtype.kind == "b":
+        return _compare("!=", b, x.value, ir.Constant(x.value.type, None))
+    cast = {"bf": b.uitofp, "bi": b.zext, "if": b.sitofp, "fi": b.fptosi}
+    return cast[x.dtype.kind + dtype.kind](x.value, kind)

@@ -1,0 +1,72 @@
+"""The skeleton that scores rows for a model that pools. Threads take equal runs of rows."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fmjax.kernels import layout
+from fmjax.kernels.builder import Compiled, Kernel, Tree, Variable
+from fmjax.kernels.lowering import trace
+from fmjax.kernels.threads import run_on
+from fmjax.rows import Rows
+
+AHEAD = 96  # entries to prefetch
+ENTRIES_PER_THREAD = 50_000  # at least; starting a thread costs about this much
+
+
+class Scoring(NamedTuple):
+    """The JAX functions of a score."""
+
+    term: Callable[..., Any]  # (row, value or None for 1) → terms
+    head: Callable[..., Any]  # (shared, sums) → score
+
+
+_KERNELS: dict[Any, tuple[Compiled, tuple[int, ...]]] = {}
+
+
+class FusedScore:
+    """Scores any number of rows, from any thread, with one kernel for each layout of rows."""
+
+    def __init__(self, f: Scoring, shared: Tree, rows: Tree, threads: int) -> None:
+        self._f, self._threads = f, threads
+        self._tables = {"shared": jax.tree.map(lambda a: a[None], shared), "rows": rows}
+        leaves = jax.tree.leaves(self._tables)
+        self._key = f, *((a.shape[1:], a.strides[0], a.dtype) for a in leaves)
+
+    def __call__(self, data: Rows) -> np.ndarray:
+        parts = layout.whole(data)
+        key = self._key, data.starts is None, data.values is None
+        if key not in _KERNELS:
+            _KERNELS[key] = self._build(data, parts)
+        kernel, shape = _KERNELS[key]
+        scores = np.empty((len(data), *shape), np.float32)
+        threads = max(1, min(self._threads, data.ids.size // ENTRIES_PER_THREAD))
+        work = kernel.bind(
+            **layout.Entries.arguments(data, parts),
+            **self._tables,
+            scores=scores,
+            length=len(data),
+            threads=threads,
+            last=data.ids.size - 1,
+        )
+        run_on(threads, work)
+        return scores
+
+    def _build(self, rows: Rows, parts: layout.Parts) -> tuple[Compiled, tuple[int, ...]]:
+        f, k = self._f, Kernel()
+        data = layout.Entries(k, rows, parts)
+        shared, table = (k.table(name, arrays) for name, arrays in self._tables.items())
+        zero = k.zeros(trace(f.term, [table.columns, None])[1])
+        shape = trace(f.head, [shared.columns, zero])[1].shape
+        scores = k.table("scores", np.empty((1, *shape), np.float32))
+        length, threads, last = map(k.integer, ["length", "threads", "last"])
+        with k.loop(length * k.thread // threads, length * (k.thread + 1) // threads) as row:
+            sums = Variable(k, zero)
+            with k.loop(data.start(row, 0), data.start(row, 1)) as entry:
+                table.prefetch(data.ids[(entry + AHEAD).at_most(last)], locality=2)
+                value = data.values and data.values.load(entry)
+                sums.set(k.add(sums.get(), k.apply(f.term, table[data.ids[entry]], value)))
+            scores[row] = k.apply(f.head, shared[0], sums.get())
+        return k.finish(), shape

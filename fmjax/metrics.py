@@ -1,0 +1,70 @@
+"""Metrics of raw scores: (scores, targets, weights or None) → a float, in float64 on the host."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fmjax.errors import InputError
+
+Weight = ArrayLike | None
+
+
+def rmse(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
+    """Root mean squared error."""
+    s, y = _floats(scores, y)
+    return _mean((s - y) ** 2, weight) ** 0.5
+
+
+def mae(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
+    """Mean absolute error."""
+    s, y = _floats(scores, y)
+    return _mean(abs(s - y), weight)
+
+
+def log_loss(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
+    """Mean cross-entropy of logits, for y in [0, 1]."""
+    s, y = _floats(scores, y)
+    return _mean(np.maximum(s, 0) + np.log1p(np.exp(-abs(s))) - y * s, weight)
+
+
+def accuracy(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
+    """The share of rows whose logit is on the side of their label."""
+    s, y = _floats(scores, y)
+    return _mean((s > 0) == (y > 0.5), weight)
+
+
+def auc(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
+    """The chance that a positive outscores a negative, a tie counting ½. NaN for one class."""
+    s, y = _floats(scores, y)
+    order = np.argsort(s)
+    s, y = s[order], y[order]
+    w = 1.0 if weight is None else np.asarray(weight, np.float64)[order]
+    ties = np.flatnonzero(np.diff(s, prepend=-np.inf))
+    positive, negative = np.add.reduceat(w * y, ties), np.add.reduceat(w * (1 - y), ties)
+    pairs = positive.sum() * negative.sum()
+    if pairs == 0 or np.isnan(s[-1]):
+        return np.nan
+    return float(np.sum(positive * (np.cumsum(negative) - negative / 2)) / pairs)
+
+
+def multiclass_log_loss(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
+    """Mean cross-entropy of [rows, classes] logits, for class numbers y."""
+    s = np.asarray(scores, np.float64)
+    s = s - s.max(1, keepdims=True)
+    own = s[np.arange(len(s)), np.asarray(y, int)]
+    return _mean(np.log(np.exp(s).sum(1)) - own, weight)
+
+
+def multiclass_accuracy(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
+    """The share of rows whose own class has the highest score."""
+    return _mean(np.argmax(scores, 1) == np.asarray(y), weight)
+
+
+def _floats(scores: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    s, targets = np.asarray(scores, np.float64), np.asarray(y, np.float64)
+    if targets.ndim != 1 or s.shape != targets.shape or not len(s):
+        raise InputError(f"scores of shape {s.shape} do not match targets of shape {targets.shape}")
+    return s, targets
+
+
+def _mean(values: np.ndarray, weight: Weight) -> float:
+    return float(np.average(values, weights=None if weight is None else np.asarray(weight, float)))

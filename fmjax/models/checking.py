@@ -1,0 +1,168 @@
+"""Check a gradient three ways: by hand, by autodiff, and by finite differences."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fmjax.errors import InputError
+from fmjax.models import forms, gradients
+from fmjax.models.interface import Tree
+
+MAX_DIFFERENCES = 256  # for each leaf; a larger one gets a sample
+DIFFERENCE_TOLERANCE = 1e-5
+
+
+class Comparison(NamedTuple):
+    """The largest differences in one leaf, as shares of its largest gradient."""
+
+    function: str
+    leaf: str
+    hand_vs_autodiff: float
+    hand_vs_numeric: float
+    autodiff_vs_numeric: float
+    passed: bool
+
+
+@dataclass(frozen=True)
+class GradientReport:
+    """The comparisons. It prints as a table, and is true if all passed."""
+
+    rows: list[Comparison]
+
+    @property
+    def passed(self) -> bool:
+        return all(row.passed for row in self.rows)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        table = [("function", "leaf", "hand-autodiff", "hand-numeric", "autodiff-numeric", "")]
+        for name, leaf, *errors, passed in self.rows:
+            a, b, c = ("-" if e is None else f"{e:.1e}" for e in errors)
+            table.append((name, leaf, a, b, c, "ok" if passed else "WRONG"))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+class GradientError(AssertionError):
+    """A gradient is wrong. `report` holds the comparisons."""
+
+    def __init__(self, report: GradientReport) -> None:
+        wrong = ", ".join(f"{row.function} {row.leaf}" for row in report.rows if not row.passed)
+        super().__init__(f"the gradients disagree: {wrong}")
+        self.report = report
+
+
+def check_gradients(
+    function: Callable[..., Any] | None = None,
+    gradient: Callable[..., Tree] | None = None,
+    params: Tree = None,
+    *args: Any,
+    tolerance: float = 1e-9,
+    seed: int = 0,
+    verbose: bool = True,
+) -> GradientReport:
+    """Compare `gradient(params, *args)` with `jax.grad(function)` and with central differences.
+
+    It computes in float64 whatever JAX's settings are, and leaves them unchanged. With no
+    arguments it checks the four forms of the FM.
+
+    Args:
+        function: (params, *args) → a scalar.
+        gradient: (params, *args) → a pytree like `params`; None checks autodiff alone.
+        params: any pytree of floats.
+        tolerance: for hand against autodiff. Finite differences get at least 1e-5.
+        seed: for the built-in example, and for sampling the entries of a large leaf.
+        verbose: print the table.
+
+    Raises:
+        GradientError: if any two disagree.
+    """
+    rng = np.random.default_rng(seed)
+    if (function is None) != (params is None) or (gradient and not function):
+        raise InputError("give check_gradients a function, its gradient and params, or nothing")
+    cases = _fm_cases(rng) if function is None else [(function, gradient, params, *args)]
+    with jax.enable_x64(True):
+        report = GradientReport([row for case in cases for row in _check(rng, tolerance, *case)])
+    if verbose:
+        print(report)
+    if not report:
+        raise GradientError(report)
+    return report
+
+
+def _fm_cases(rng: np.random.Generator) -> list[tuple[Any, ...]]:
+    params = forms.Params._make(rng.normal(size=shape) for shape in [(), (12,), (12, 4)])
+    x, ids, values = rng.normal(size=12), rng.permutation(12)[:5], rng.normal(size=5)
+    return [
+        (forms.score_pairwise, gradients.grad_pairwise, params, x),
+        (forms.score_dense, gradients.grad_dense, params, x),
+        (forms.score_fields, gradients.grad_fields, params, ids),
+        (forms.score_sparse, gradients.grad_sparse, params, ids, values),
+    ]
+
+
+def _check(
+    rng: np.random.Generator, tolerance: float, f: Any, gradient: Any, params: Tree, *args: Any
+) -> list[Comparison]:
+    params = jax.tree.map(lambda a: jnp.asarray(a, jnp.float64), params)
+    args = jax.tree.map(_widen, args)
+    named, structure = jax.tree.flatten_with_path(params)
+    leaves = [leaf for _, leaf in named]
+    value = f(params, *args)
+    if np.shape(value):
+        raise InputError(f"the function must return a scalar, not shape {np.shape(value)}")
+    auto = jax.tree.leaves(jax.grad(f)(params, *args))
+    hand = auto if gradient is None else _like(gradient(params, *args), structure, leaves)
+
+    def difference(index: int, at: int) -> float:
+        def moved(step: float) -> float:
+            leaf = np.array(leaves[index])
+            leaf.flat[at] += step
+            changed = [*leaves[:index], jnp.asarray(leaf), *leaves[index + 1 :]]
+            return float(f(jax.tree.unflatten(structure, changed), *args))
+
+        step = 1e-6 * max(1.0, abs(float(np.asarray(leaves[index]).flat[at])))
+        return (moved(step) - moved(-step)) / (2 * step)
+
+    rows = []
+    for index, (path, _) in enumerate(named):
+        h, a = np.ravel(hand[index]), np.ravel(auto[index])
+        # Entries with a gradient first: most of an embedding table has none.
+        at = np.argsort(rng.random(len(a)) + (a == 0))[:MAX_DIFFERENCES]
+        numeric = np.array([difference(index, i) for i in at])
+        scale = max(abs(h).max(initial=1e-300), abs(a).max(initial=0))
+        noisy = max(scale, 1e-3 * abs(float(value)), 1e-6)  # differences cannot see below this
+        errors: list[Any] = [
+            float(abs(gap).max(initial=0) / size)
+            for gap, size in [
+                (h - a, max(scale, 1e-3 * noisy)),
+                (h[at] - numeric, noisy),
+                (a[at] - numeric, noisy),
+            ]
+        ]
+        loose = max(tolerance, DIFFERENCE_TOLERANCE)
+        passed = errors[0] <= tolerance and errors[1] <= loose and errors[2] <= loose
+        if gradient is None:
+            errors[:2] = None, None
+        name = jax.tree_util.keystr(path, simple=True, separator=".") or "params"
+        label = getattr(f, "__name__", "function")
+        rows.append(Comparison._make([label, name, *errors, passed]))
+    return rows
+
+
+def _widen(value: Any) -> Any:
+    floats = isinstance(value, jax.Array | np.ndarray) and jnp.issubdtype(value.dtype, jnp.floating)
+    return jnp.asarray(value, jnp.float64) if floats else value
+
+
+def _like(tree: Tree, structure: Any, leaves: list[Any]) -> list[Any]:
+    found, expected = ([np.shape(a) for a in jax.tree.leaves(t)] for t in (tree, leaves))
+    if found != expected:
+        raise InputError(f"the gradient has shapes {found}, but {structure} has {expected}")
+    return jax.tree.leaves(tree)

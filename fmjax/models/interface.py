@@ -1,0 +1,120 @@
+"""What solvers and executors need to know about a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fmjax.errors import InputError
+from fmjax.models.forms import lookup
+
+Tree = Any  # a pytree of arrays
+Init = Callable[[Array, int, int, int], Tree]  # (key, features, fields, rank) → params
+Score = Callable[[Tree, Array, Array], Array]  # (params, x, fields) → a scalar
+
+
+class Pool(NamedTuple):
+    """A score of the form head(Σᵢ xᵢ term₁(rowᵢ), Σᵢ xᵢ² term₂(rowᵢ), …).
+
+    The sums are products of the data with a matrix, which is what the fused executor runs.
+
+    Attributes:
+        term: one feature's rows of the tables → (term₁, term₂, …), each a pytree.
+        head: (the shared parameters, the sums) → the score.
+    """
+
+    term: Callable[[Tree], tuple[Tree, ...]]
+    head: Callable[[Tree, tuple[Tree, ...]], Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A model whose parameters are tables, with one row a feature, and shared arrays.
+
+    Attributes:
+        tables: a pytree like the parameters, with True for each table.
+        init: (key, features, fields, rank) → parameters.
+        score: (params, x, fields) → the score of one dense row, where fields[i] is the field of
+            x[i]. A sparse row is scored by gathering its rows of the tables and passing its
+            values as x.
+        grad: the gradient of `score` by hand, as a function of (params, x), if there is one.
+        pool: the same score as a `Pool`, if it has that form.
+        builtin: the code is this package's and never changes, so its compiled forms are reused.
+    """
+
+    tables: Tree
+    init: Init
+    score: Score
+    grad: Callable[[Tree, Array], Tree] | None = None
+    pool: Pool | None = None
+    builtin: bool = False
+
+    def features(self, params: Tree) -> int:
+        """The number of rows in each table."""
+        sizes = {len(table) for table in jax.tree.leaves(split(self.tables, params)[1])}
+        if len(sizes) != 1:
+            raise InputError(f"the tables must have one length, not {sorted(sizes)}")
+        return sizes.pop()
+
+    def gather(self, params: Tree, ids: Array) -> Tree:
+        """The parameters with each table cut down to the rows `ids`."""
+        return map_marked(lambda table: lookup(table, ids), self.tables, params)
+
+    def current(self) -> Self:
+        """A user's model under a new identity: a function that it calls may have been edited."""
+        return self if self.builtin else replace(self)
+
+
+def pooled_score(tables: Tree, pool: Pool) -> Score:
+    """The score that `pool` describes."""
+
+    def score(params: Tree, x: Array, fields: Array) -> Array:
+        shared, rows = split(tables, params)
+
+        def total(degree: int, terms: Tree) -> Tree:
+            return jax.tree.map(
+                lambda t: jnp.tensordot(x**degree, t, 1, precision="highest"), terms
+            )
+
+        terms = jax.vmap(pool.term)(rows)
+        return pool.head(shared, tuple(total(d, t) for d, t in enumerate(terms, 1)))
+
+    return score
+
+
+@lru_cache(maxsize=64)
+def stacked(model: Model, copies: int) -> Model:
+    """Independent copies of a model, with a score each: one a class, or one a posterior draw.
+
+    The copies lie along axis 1 of each table, so a feature is still one row, and axis 0 elsewhere.
+    """
+    axes = jax.tree.map(int, model.tables)
+
+    def init(key: Array, features: int, fields: int, rank: int) -> Tree:
+        each = [model.init(k, features, fields, rank) for k in jax.random.split(key, copies)]
+        return jax.tree.map(lambda axis, *leaves: np.stack(leaves, axis), axes, *each)
+
+    score = jax.vmap(model.score, (axes, None, None))
+    pool = model.pool and Pool(jax.vmap(model.pool.term), jax.vmap(model.pool.head))
+    return Model(model.tables, init, score, None, pool, model.builtin)
+
+
+def map_marked(function: Callable[..., Any], marks: Tree, tree: Tree, *rest: Tree) -> Tree:
+    """Map over the leaves of `tree` that are True in `marks`, and keep the others."""
+    return jax.tree.map(lambda m, a, *b: function(a, *b) if m else a, marks, tree, *rest)
+
+
+def split(marks: Tree, tree: Tree) -> tuple[Tree, Tree]:
+    """(unmarked, marked): two trees like `tree`, each with None for the other's leaves."""
+    unmarked = map_marked(lambda _: None, marks, tree)
+    return unmarked, jax.tree.map(lambda m, a: a if m else None, marks, tree)
+
+
+def join(marks: Tree, unmarked: Tree, marked: Tree) -> Tree:
+    """The inverse of `split`."""
+    return map_marked(lambda _, a: a, marks, unmarked, marked)

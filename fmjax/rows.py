@@ -1,0 +1,286 @@
+"""Rows of feature ids and values: `Rows` for a data set on the host, `Batch` for one step.
+
+JAX clamps, wraps or truncates a bad id without a word, so every `Rows` is checked here, once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fmjax.errors import InputError
+
+MAX_FEATURES = 2**31 - 1
+FEW_ROWS = 8  # up to this many, looking for columns costs more than it saves
+
+
+class Batch(NamedTuple):
+    """The input of one training step.
+
+    Attributes:
+        ids: [rows, m] global feature ids, or None for dense input.
+        values: [rows, m], where 0 is padding; None means all ones. Dense input is [rows, n].
+        y: [rows] targets.
+        weight: [rows] sample weights, or None for ones.
+        fields: [rows, m] the field of each entry, or None if each column is a field.
+    """
+
+    ids: Any
+    values: Any
+    y: Any
+    weight: Any = None
+    fields: Any = None
+
+
+def field_offsets(dims: Sequence[int] | np.ndarray) -> np.ndarray:
+    """The first global id of each field: global id = local id + offset."""
+    sizes = np.asarray(dims)
+    if sizes.ndim != 1 or sizes.dtype.kind not in "iu" or (sizes < 1).any():
+        raise InputError(f"field sizes must be a list of positive integers, not {dims}")
+    _check_size(int(sizes.sum(dtype=np.float64)))
+    return (np.cumsum(sizes) - sizes).astype(np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Checked sparse rows. Build them with `from_fields`, `from_ids` or `from_sparse`.
+
+    Attributes:
+        ids: int32 global ids, in one of two layouts. Columns: [rows, m], and every id of a column
+            is below every id of the next. Ragged: flat, and ascending within each row.
+        values: float32 in the shape of `ids`, where 0 is padding; None means all ones.
+        starts: int64 [rows + 1], where each ragged row begins; None for columns.
+        features: the number of features; every id is below it.
+        fields: int32 [features], the field of each feature; None if each column is a field.
+    """
+
+    ids: np.ndarray
+    values: np.ndarray | None
+    starts: np.ndarray | None
+    features: int
+    fields: np.ndarray | None = None
+
+    @classmethod
+    def from_fields(
+        cls, ids: ArrayLike, dims: Sequence[int] | np.ndarray, values: ArrayLike | None = None
+    ) -> Rows:
+        """From [rows, fields] ids that are local to each field, and the size of each field."""
+        offsets, local = field_offsets(dims), _integer_matrix(ids)
+        if local.shape[1] != len(offsets):
+            raise InputError(f"ids have {local.shape[1]} columns for {len(offsets)} fields")
+        _check_range(local, np.asarray(dims))
+        shifted = np.add(local, offsets, dtype=np.int32, casting="unsafe", order="C")
+        return cls(shifted, _values(values, local.shape), None, int(np.sum(dims)))
+
+    @classmethod
+    def from_ids(cls, ids: ArrayLike, values: ArrayLike | None = None, *, features: int) -> Rows:
+        """From [rows, m] global ids. Pad with value 0; an id repeated in a row is summed."""
+        _check_size(features)
+        matrix = _integer_matrix(ids)
+        low, high = _check_range(matrix, np.full(matrix.shape[1], features))
+        matrix, x = np.ascontiguousarray(matrix, np.int32), _values(values, matrix.shape)
+        if (high[:-1] < low[1:]).all():
+            return cls(matrix, x, None, features)
+        starts = np.arange(len(matrix) + 1, dtype=np.int64) * matrix.shape[1]
+        return _merged(matrix.ravel(), None if x is None else x.ravel(), starts, features)
+
+    @classmethod
+    def from_sparse(cls, matrix: Any) -> Rows:
+        """From a SciPy sparse matrix, which is never made dense."""
+        csr = matrix.tocsr()
+        return cls.from_ragged(csr.indices, csr.data, csr.indptr, features=csr.shape[1])
+
+    @classmethod
+    def from_dense(cls, matrix: np.ndarray) -> Rows:
+        """From a finite float32 matrix, keeping the entries that are not zero."""
+        rows, ids = np.nonzero(matrix)
+        starts = np.searchsorted(rows, np.arange(len(matrix) + 1))
+        return cls(ids.astype(np.int32), matrix[rows, ids], starts, matrix.shape[1])
+
+    @classmethod
+    def from_ragged(
+        cls, ids: np.ndarray, values: np.ndarray | None, starts: np.ndarray, *, features: int
+    ) -> Rows:
+        """From CSR arrays: row r has the entries `starts[r]:starts[r + 1]`, in any order."""
+        _check_size(features)
+        lengths = np.diff(starts)
+        if starts[0] != 0 or starts[-1] != len(ids) or (lengths < 0).any():
+            raise InputError("row starts must rise from 0 to the number of entries")
+        if values is not None and len(values) == len(ids) and (values == 1).all():
+            values = None
+        if len(ids) and len(lengths) > FEW_ROWS and (lengths == lengths[0]).all():
+            shape = len(lengths), -1
+            x = None if values is None else values.reshape(shape)
+            return cls.from_ids(ids.reshape(shape), x, features=features)
+        if len(ids) and not 0 <= ids.min() <= ids.max() < features:
+            at = np.argmax((ids < 0) | (ids >= features))
+            row = np.searchsorted(starts, at, "right") - 1
+            raise InputError(f"row {row}: id {ids[at]} is outside 0..{features - 1}")
+        ids, x = np.ascontiguousarray(ids, np.int32), _values(values, ids.shape, starts)
+        return _merged(ids, x, np.ascontiguousarray(starts, np.int64), features)
+
+    def __len__(self) -> int:
+        return len(self.ids) if self.starts is None else len(self.starts) - 1
+
+    def __getitem__(self, index: np.ndarray | slice) -> Rows:
+        """The rows picked by a slice, a mask or an array of row numbers."""
+        starts, pick = None, index
+        if self.starts is not None:
+            first = self.starts[:-1][index]
+            lengths = self.starts[1:][index] - first
+            starts = np.concatenate([[0], np.cumsum(lengths)])
+            pick = np.repeat(first - starts[:-1], lengths) + np.arange(starts[-1])
+        values = None if self.values is None else np.ascontiguousarray(self.values[pick])
+        ids = np.ascontiguousarray(self.ids[pick])
+        return Rows(ids, values, starts, self.features, self.fields)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The number of entries in each row."""
+        if self.starts is None:
+            return np.broadcast_to(self.ids.shape[1], len(self))
+        return np.diff(self.starts)
+
+    def padded(self, width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """(ids, values), both [rows, width] and padded with value 0, for `score_sparse`."""
+        x = np.ones(self.ids.shape, np.float32) if self.values is None else self.values
+        if self.starts is None:
+            return self.ids, x
+        lengths = self.lengths
+        filled = np.arange(width or lengths.max(initial=1)) < lengths[:, None]
+        ids, values = np.zeros(filled.shape, np.int32), np.zeros(filled.shape, np.float32)
+        ids[filled], values[filled] = self.ids, x
+        return ids, values
+
+    def to_sparse(self) -> Any:
+        """The same rows as a SciPy CSR array of its own memory."""
+        from scipy.sparse import csr_array  # SciPy comes with JAX
+
+        x = np.ones(self.ids.size, np.float32) if self.values is None else self.values.ravel()
+        starts = np.append(0, np.cumsum(self.lengths))
+        csr = csr_array((x, self.ids.ravel(), starts), shape=(len(self), self.features), copy=True)
+        csr.sum_duplicates()
+        csr.eliminate_zeros()
+        return csr
+
+    def counts(self, weight: np.ndarray | None = None) -> np.ndarray:
+        """[features]: the number, or the total weight, of the rows that hold each feature."""
+        total = np.zeros(self.features)
+        step = max(1, len(self) * 2**18 // max(self.ids.size, 1))
+        for first in range(0, len(self), step):  # in pieces, as NumPy widens the ids to int64
+            part = self[first : first + step]
+            amount: Any = 1.0
+            if weight is not None:
+                amount = np.repeat(weight[first : first + step].astype(float), part.lengths)
+            if part.values is not None:
+                amount = amount * (part.values.ravel() != 0)
+            np.add.at(total, part.ids.ravel(), amount)
+        return total
+
+
+class Dataset(NamedTuple):
+    """Checked rows, sparse or a dense float32 matrix, with float32 targets and optional weights."""
+
+    x: Any
+    y: np.ndarray
+    weight: np.ndarray | None = None
+
+
+def checked_input(x: Any, features: int) -> Rows | np.ndarray:
+    """`Rows`, a SciPy sparse matrix or a dense matrix, checked against a model's size."""
+    if hasattr(x, "tocsr"):
+        x = Rows.from_sparse(x)
+    elif not isinstance(x, Rows):
+        if np.ndim(x) != 2:
+            raise InputError(f"dense input must be [rows, features], not {list(np.shape(x))}")
+        x = finite_floats(x, "x")
+    found = x.features if isinstance(x, Rows) else x.shape[1]
+    if found != features:
+        hint = "" if isinstance(x, Rows) else "; if these are ids, use fmjax.Rows.from_ids"
+        raise InputError(f"the data has {found} features and the model has {features}{hint}")
+    return x
+
+
+def finite_floats(array: ArrayLike, name: str, starts: np.ndarray | None = None) -> np.ndarray:
+    """`array` as contiguous float32, or an error with the position of its first bad number."""
+    try:
+        with np.errstate(over="ignore"):
+            floats = np.ascontiguousarray(array, np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be numbers: {error}") from None
+    if floats.size and not (np.isfinite(floats.min()) and np.isfinite(floats.max())):
+        at = np.argwhere(~np.isfinite(floats))[0]
+        row = at[0] if starts is None else np.searchsorted(starts, at[0], "right") - 1
+        place = f"row {row}" + (f", column {at[1]}" if len(at) > 1 else "")
+        raise InputError(f"{name}, {place}: {np.asarray(array)[*at]} is not a finite float32")
+    return floats
+
+
+def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+    """Zeros that start on a cache line, which suits the kernels and lets JAX share them."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    out = aligned(array.shape, array.dtype)
+    out[...] = array
+    return out
+
+
+def column_ranges(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest id of each column."""
+    rows, width = ids.shape
+    if not ids.size:
+        return np.arange(width), np.arange(width)
+    if rows < 4096 or not ids.flags.c_contiguous:
+        return ids.min(0), ids.max(0)
+    # NumPy reduces long rows several times faster than short ones, so lay 64 rows end to end.
+    wide, rest = ids[: rows // 64 * 64].reshape(-1, 64 * width), ids[-64:]
+    low = np.minimum(wide.min(0).reshape(64, width), rest).min(0)
+    return low, np.maximum(wide.max(0).reshape(64, width), rest).max(0)
+
+
+def _check_size(features: int) -> None:
+    if not 0 < features <= MAX_FEATURES:
+        raise InputError(f"{features:,} features: the range is 1..{MAX_FEATURES:,}; hash the ids")
+
+
+def _integer_matrix(ids: ArrayLike) -> np.ndarray:
+    matrix = np.asarray(ids)
+    if matrix.ndim != 2 or matrix.dtype.kind not in "iu":
+        raise InputError(f"ids must be [rows, m] integers, not {matrix.dtype}{list(matrix.shape)}")
+    return matrix
+
+
+def _check_range(ids: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    low, high = column_ranges(ids)
+    if ids.size and ((low < 0) | (high >= sizes)).any():
+        r, c = np.argwhere((ids < 0) | (ids >= sizes))[0]
+        raise InputError(f"row {r}, column {c}: id {ids[r, c]} is outside 0..{sizes[c] - 1}")
+    return low, high
+
+
+def _values(
+    values: ArrayLike | None, shape: tuple[int, ...], starts: np.ndarray | None = None
+) -> np.ndarray | None:
+    if values is None:
+        return None
+    if np.shape(values) != shape:
+        raise InputError(f"values have shape {np.shape(values)} but ids have shape {shape}")
+    return finite_floats(values, "values", starts)
+
+
+def _merged(ids: np.ndarray, values: np.ndarray | None, starts: np.ndarray, features: int) -> Rows:
+    """Ragged rows with ascending, distinct ids; a repeat would interact with itself."""
+    rising = np.ones(len(ids) + 1, bool)
+    np.greater(ids[1:], ids[:-1], out=rising[1:-1])
+    rising[starts] = True
+    rows = Rows(ids, values, starts, features)
+    return rows if rising.all() else Rows.from_sparse(rows.to_sparse())

@@ -1,0 +1,1 @@
+"""Solvers: pure `(init, step)` pairs over pytrees."""

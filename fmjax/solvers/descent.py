@@ -1,0 +1,243 @@
+"""Mini-batch gradient descent with any optax transformation, updating only the rows in the batch.
+
+A step descends Σᵣ weightᵣ (lossᵣ + ½ Σ_{i in row r} λᵢ/countᵢ ‖θᵢ‖²), summed over the batch. Over
+an epoch that adds up to Σᵣ weightᵣ lossᵣ + ½ Σᵢ λᵢ‖θᵢ‖².
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from fmjax.errors import InputError
+from fmjax.losses import Loss
+from fmjax.models.fm import FM
+from fmjax.models.interface import Model, Tree, join, map_marked, split
+from fmjax.rows import Batch
+from fmjax.solvers import rowwise
+
+Gradient = Literal["autodiff", "hand"] | Callable[[Tree, Array], Tree]
+Updates = Literal["auto", "rows", "dense"]
+
+
+class State(NamedTuple):
+    """Everything that a step reads and changes.
+
+    Attributes:
+        params: the model's parameters.
+        opt_state: the optax state.
+        penalty: for each table, [n] values of λᵢ/countᵢ.
+        owner: [n] scratch space, with which a step finds distinct ids without sorting.
+    """
+
+    params: Tree
+    opt_state: optax.OptState
+    penalty: Tree
+    owner: Array
+
+
+class Solver(NamedTuple):
+    """`init(params, l2=0, counts=None)` → state; `step(state, batch)` → (state, summed loss)."""
+
+    init: Callable[..., State]
+    step: Callable[[State, Batch], tuple[State, Array]]
+
+
+def optax_solver(
+    optimizer: optax.GradientTransformation,
+    loss: Loss,
+    *,
+    model: Model = FM,
+    gradient: Gradient = "autodiff",
+    updates: Updates = "auto",
+) -> Solver:
+    """A pure `(init, step)` pair. Jit `step` with its state donated, or scan it.
+
+    Args:
+        optimizer: any optax transformation. It is given the gradient summed over the batch.
+        loss: (score, target) → a scalar, for one example.
+        model: what is trained.
+        gradient: of the score: by "autodiff", the model's own by "hand", or a function of
+            (params, x) such as `grad_dense`.
+        updates: "rows" applies the optimiser to the batch's features only, and "dense" to all.
+            They are equal for SGD and Adagrad. With momentum or decay, "rows" is the lazy variant,
+            where an absent feature stands still. "auto" takes rows unless the optimiser couples
+            them.
+    """
+    descent = Descent(optimizer, loss, model, gradient, updates)
+    return Solver(descent.init, descent.step)
+
+
+@dataclass(frozen=True, eq=False)
+class Descent:
+    """The choices of `optax_solver`, and the arithmetic that both executors share.
+
+    Two are equal, and so share compiled code, only if all of their code is this package's. A
+    user's function may call another that has since been edited.
+    """
+
+    optimizer: optax.GradientTransformation
+    loss: Loss
+    model: Model = FM
+    gradient: Gradient = "autodiff"
+    updates: Updates = "auto"
+
+    def __post_init__(self) -> None:
+        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
+            raise InputError(f"{self.optimizer!r} is not an optax transformation")
+        if self.updates not in ("auto", "rows", "dense"):
+            raise InputError(f"updates must be 'auto', 'rows' or 'dense', not {self.updates!r}")
+        if self.gradient not in ("autodiff", "hand") and not callable(self.gradient):
+            raise InputError(
+                f"gradient must be 'autodiff', 'hand' or a function, not {self.gradient!r}"
+            )
+        if self.gradient == "hand" and self.model.grad is None:
+            raise InputError("this model has no hand gradient; use gradient='autodiff'")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Descent) and self._code() == other._code()
+
+    def __hash__(self) -> int:
+        return hash(self._code())
+
+    def _code(self) -> Any:
+        functions = self.optimizer.update, self.loss
+        ours = all(str(getattr(f, "__module__", "")).startswith("fmjax.") for f in functions)
+        if ours and self.model.builtin and isinstance(self.gradient, str):
+            return *functions, self.model, self.gradient, self.updates
+        return id(self)
+
+    def init(self, params: Tree, l2: Tree = 0.0, counts: Any = None) -> State:
+        """Start from `params`.
+
+        Args:
+            params: the model's parameters.
+            l2: λ: a number, or a pytree like the parameters with a number or [n] for each table.
+            counts: [n], the total weight of the training rows that hold each feature. Without
+                it, λ is paid at every occurrence instead of once an epoch.
+        """
+        features = self.model.features(params)
+        penalty = self.penalty(l2, jnp.ones(features) if counts is None else counts)
+        params, penalty = jax.tree.map(jnp.asarray, (params, penalty))
+        return State(params, self.optimizer.init(params), penalty, jnp.zeros(features, jnp.int32))
+
+    def penalty(self, l2: Tree, counts: Any) -> Tree:
+        """λᵢ/countᵢ for each table. NumPy arrays stay on the host."""
+        tables = self.model.tables
+        if isinstance(l2, jax.Array | np.ndarray) or np.isscalar(l2):
+            l2 = jax.tree.map(lambda _: l2, tables)
+        occurs = (counts + (counts == 0)).astype(np.float32)
+        return jax.tree.map(lambda t, a: (a / occurs).astype(np.float32) if t else None, tables, l2)
+
+    def analyse(self, params: Tree) -> rowwise.Analysis:
+        """How the optimiser's state follows the rows, or why the updates are dense."""
+        if self.updates == "dense":
+            return rowwise.Analysis(None, "dense updates were asked for")
+        found = rowwise.analyse(self.optimizer, self.model.tables, params)
+        if found.obstacle and self.updates == "rows":
+            raise InputError(f"updates='rows' is impossible: {found.obstacle}")
+        return found
+
+    def step(self, state: State, batch: Batch | Sequence[Batch]) -> tuple[State, Array]:
+        """One update from a batch, which may come as a list of blocks of different widths."""
+        blocks = [complete(b) for b in ([batch] if isinstance(batch, Batch) else batch)]
+        losses, shared, rows = zip(*(self._gradient(state.params, b) for b in blocks), strict=True)
+        grad_shared = jax.tree.map(lambda *gs: sum(gs), *shared)
+        if blocks[0].ids is None:
+            weight = sum(block.weight.sum() for block in blocks)
+            grad_rows = jax.tree.map(lambda *gs: sum(gs), *rows)
+            return self.update(state, grad_shared, grad_rows, weight), sum(losses)
+
+        features = len(state.owner)
+        ids = _entries(*(b.ids for b in blocks))
+        weight = _entries(*(b.weight[:, None] * (b.values != 0) for b in blocks))
+        ids = jnp.where(weight > 0, ids, features)  # past the table, so writes are dropped
+        per_entry = jax.tree.map(_entries, *rows), weight
+        marks = self.analyse(state.params)
+        if marks.obstacle:
+            totals = jax.tree.map(lambda g: jax.ops.segment_sum(g, ids, features), per_entry)
+            return self.update(state, grad_shared, *totals), sum(losses)
+
+        # Of the entries that hold a feature, one wins this write, and collects for them all.
+        entry = jnp.arange(len(ids), dtype=jnp.int32)
+        owner = state.owner.at[ids].set(entry, mode="drop")
+        collector = owner.at[ids].get(mode="fill", fill_value=len(ids))
+        totals = jax.tree.map(lambda g: jax.ops.segment_sum(g, collector, len(ids)), per_entry)
+        distinct = jnp.where(collector == entry, ids, features)
+        by_row = self.by_row(marks.row_state)
+        rows_state = map_marked(lambda a: a.at[distinct].get(mode="clip"), by_row, state)
+        new = self.update(rows_state, grad_shared, *totals)
+        written = jax.tree.map(
+            lambda m, old, a: old.at[distinct].set(a, mode="drop") if m else a,
+            by_row[:2],
+            state[:2],
+            new[:2],
+        )
+        return State(*written, state.penalty, owner), sum(losses)
+
+    def by_row(self, row_state: Tree) -> State:
+        """A `State` of flags: True for the leaves that have a row for each feature."""
+        tables = self.model.tables
+        return State(tables, row_state, split(tables, tables)[1], False)  # type: ignore[arg-type]
+
+    def update(self, state: State, grad_shared: Tree, grad_rows: Tree, weight: Array) -> State:
+        """Add the penalty's gradient for rows that occur with `weight`, and apply the optimiser."""
+
+        def penalised(g: Array, table: Array, penalty: Array) -> Array:
+            return g + jnp.expand_dims(weight * penalty, range(1, g.ndim)).astype(g.dtype) * table
+
+        tables = self.model.tables
+        grad_rows = jax.tree.map(
+            penalised, grad_rows, split(tables, state.params)[1], state.penalty
+        )
+        grads = join(tables, grad_shared, grad_rows)
+        change, opt_state = self.optimizer.update(grads, state.opt_state, state.params)
+        return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state)
+
+    def loss_and_slope(self, scores: Array, y: Array, weight: Array) -> tuple[Array, Array]:
+        """Each example's weighted loss, and its derivative by the score; 0 at weight 0."""
+
+        def one(score: Array, y: Array, weight: Array) -> Any:
+            both = jax.value_and_grad(self.loss)(score, y)
+            return tuple(jnp.where(weight > 0, weight.astype(a.dtype) * a, 0) for a in both)
+
+        return jax.vmap(one)(scores, y, weight)
+
+    def _gradient(self, params: Tree, batch: Batch) -> tuple[Array, Tree, Tree]:
+        """The loss and its gradient: shared, and for the tables or each entry's row of them."""
+        model, tables = self.model, self.model.tables
+        gathered = batch.ids is not None
+        local = model.gather(params, batch.ids) if gathered else params
+        axes = jax.tree.map(lambda table: 0 if table and gathered else None, tables)
+        score = jax.vmap(model.score, (axes, 0, 0))
+        scores, pull = jax.vjp(lambda p: score(p, batch.values, batch.fields), local)
+        losses, slopes = self.loss_and_slope(scores, batch.y, batch.weight)
+        if self.gradient == "autodiff":
+            return losses.sum(), *split(tables, pull(slopes)[0])
+
+        def chain(table: bool, g: Array) -> Array:
+            g = jnp.expand_dims(slopes, range(1, g.ndim)) * g
+            return g if table and gathered else g.sum(0)
+
+        by_hand: Any = model.grad if self.gradient == "hand" else self.gradient
+        grads = jax.tree.map(chain, tables, jax.vmap(by_hand, (axes, 0))(local, batch.values))
+        return losses.sum(), *split(tables, grads)
+
+
+def complete(batch: Batch) -> Batch:
+    """The batch with its defaults written out."""
+    ids, values, y, weight, fields = jax.tree.map(jnp.asarray, batch)
+    values = jnp.ones(ids.shape, jnp.float32) if values is None else values
+    weight = jnp.ones(len(values), jnp.float32) if weight is None else weight
+    fields = jnp.indices(values.shape)[1] if fields is None else fields
+    return Batch(ids, values, y, weight, fields)
+
+
+def _entries(*blocks: Array) -> Array:
+    """[rows, m, …] blocks as one [entries, …] array."""
+    return jnp.concatenate([block.reshape(-1, *block.shape[2:]) for block in blocks])

@@ -1,0 +1,1 @@
+"""The one path from data to a fitted model."""

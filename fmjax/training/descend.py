@@ -1,0 +1,209 @@
+"""Fit a problem by gradient descent, with the defaults that need no tuning."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from fmjax.config import Config
+from fmjax.errors import InputError
+from fmjax.fitted.model import Fitted, from_arrays, to_arrays
+from fmjax.fitted.record import Progress
+from fmjax.losses import LOSSES, Loss
+from fmjax.models.interface import Model, Tree, map_marked
+from fmjax.rows import Dataset, Rows
+from fmjax.solvers import rowwise
+from fmjax.solvers.optimizers import OPTIMIZERS, NamedState, named_optimizer
+from fmjax.training import penalty
+from fmjax.training.loop import Epoch, Result, default_batch_size, feature_counts, train
+from fmjax.training.memory import check_fits
+from fmjax.training.problem import Problem
+
+MAX_EPOCHS = 100  # with early stopping
+EPOCHS = 20  # without
+UPDATE_EPOCHS = 1  # when going on from a model
+FULL_RATE_UP_TO = 12  # Σx² of a row. All its features step at once, so longer rows need less.
+
+
+class Custom(NamedTuple):
+    """Code of the user's own, in place of what the config names."""
+
+    model: Model | None = None
+    loss: Loss | None = None
+    optimizer: optax.GradientTransformation | None = None
+    callback: Callable[[Epoch], Any] | None = None
+
+
+class Descender:
+    """Trains on some of a problem's rows, as often as it is asked to."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        model: Model,
+        config: Config,
+        custom: Custom,
+        start: Fitted | None,
+        progress: bool,
+    ) -> None:
+        self.problem, self.model, self.config, self.custom = problem, model, config, custom
+        self.start, self.progress, self.settings = start, progress, config.train
+        self.task, self.groups = problem.target.objective, problem.encoder.groups
+        self.loss = custom.loss or LOSSES.get(self.settings.loss or "", self.task.loss)
+        self.earlier = start.record.progress if start else None
+        self.name = "custom" if custom.optimizer else self.settings.optimizer
+        self.rate = self.settings.learning_rate or self._default_rate()
+        self.schedule: list[np.ndarray] = []  # the penalties of each epoch of the first run
+        self.small = self._init(1)
+        self._check()
+        stops = self.settings.early_stopping and problem.validation is not None
+        default = MAX_EPOCHS if stops else UPDATE_EPOCHS if start else EPOCHS
+        self.epochs = self.settings.epochs or default
+
+    def run(
+        self, data: Dataset, validation: Dataset | None, epochs: int | None = None
+    ) -> tuple[Result, Progress]:
+        """With `epochs`, this repeats that many of the first run, with the same penalties."""
+        s, data = self.settings, self._reweighted(data)
+        counts = feature_counts(data)
+        if self.earlier:
+            counts += np.where(self._copied, self._grown(self.earlier.counts), 0)
+        rows = len(data.y) if data.weight is None else np.count_nonzero(data.weight)
+        # With only a bias to learn, which starts at its best value, batches would only add noise.
+        batch_size = s.batch_size or (default_batch_size(rows) if counts.any() else rows)
+        optimizer = self.custom.optimizer or named_optimizer(
+            s.optimizer,
+            self.rate,
+            schedule=s.schedule,
+            steps=self.epochs * -(-rows // batch_size),
+            clip=s.clip,
+            l1=s.l1,
+        )
+        adapt = self._replay if epochs else self._start_schedule(counts, validation)
+
+        def callback(epoch: Epoch) -> Any:
+            if adapt is not None and epoch.number < (epochs or self.epochs):
+                adapt(epoch)
+            return self.custom.callback(epoch) if self.custom.callback and not epochs else None
+
+        result = train(
+            self._params(data, counts),
+            *data[:2],
+            weight=data.weight,
+            task=self.task,
+            validation=validation,
+            optimizer=optimizer,
+            loss=self.loss,
+            opt_state=self._opt_state(optimizer),
+            l2=penalty.per_feature(self.model, self.schedule[0], self.groups),
+            counts=counts,
+            epochs=epochs or self.epochs,
+            batch_size=batch_size,
+            model=self.model,
+            callback=callback,
+            progress=self.progress,
+            seed=s.seed + (int(counts.sum()) if self.earlier else 0),
+            **{key: getattr(s, key) for key in _PASSED_ON},
+        )
+        state = result.state.opt_state
+        arrays = to_arrays(state.inner if isinstance(state, NamedState) else state)
+        l2 = self.schedule[min(result.best_epoch, len(self.schedule)) - 1]
+        return result, Progress(self.name, arrays, counts.astype(np.float32), l2, self.rate)
+
+    def _start_schedule(self, counts: np.ndarray, validation: Dataset | None) -> Any:
+        learns = self.settings.l2 == "auto" and validation is not None
+        l2 = penalty.starting(self.model, self.small, self.groups.max() + 1, learns)
+        if self.settings.l2 != "auto":
+            l2[:] = self.settings.l2
+        elif self.earlier and self.earlier.l2.shape == l2.shape:
+            l2 = self.earlier.l2
+        self.schedule = [l2]
+        if not learns or validation is None:
+            return None
+        learner = penalty.Learner(self.model, self.loss, l2, self.groups, counts, validation)
+        self.schedule = learner.schedule
+        return learner
+
+    def _replay(self, epoch: Epoch) -> None:
+        if epoch.number < len(self.schedule):
+            epoch.set_l2(penalty.per_feature(self.model, self.schedule[epoch.number], self.groups))
+
+    def _reweighted(self, data: Dataset) -> Dataset:
+        """Weights count rows. If they average under 1, the automatic penalty would drown them."""
+        given = self.problem.everything.weight
+        if given is None or self.settings.l2 != "auto" or (mean := given.mean()) >= 1:
+            return data
+        return data._replace(weight=data.weight / mean)
+
+    def _init(self, features: int) -> Tree:
+        fields, rank = len(self.problem.encoder.columns), self.config.model.rank
+        return self.model.init(jax.random.key(self.settings.seed), features, fields, rank)
+
+    def _params(self, data: Dataset, counts: np.ndarray) -> Tree:
+        """A feature that is in no row has zeros, so it adds nothing to a score."""
+        if self.start:
+            return map_marked(self._grown, self.model.tables, self.start.params)
+        params = jax.tree.map(lambda a: np.require(a, requirements="W"), self._init(len(counts)))
+        map_marked(lambda table: table.__setitem__(counts == 0, 0), self.model.tables, params)
+        bias = params.get("w0") if isinstance(params, dict) else getattr(params, "w0", None)
+        if bias is not None and self.loss is self.task.loss:
+            bias[...] = self.task.baseline(data.y, data.weight)
+        return params
+
+    def _opt_state(self, optimizer: optax.GradientTransformation) -> Any:
+        """The earlier state, with a fresh one for each new feature; None to start afresh."""
+        if not self.earlier or self.earlier.optimizer != self.name:
+            return None
+        whole = optimizer.init(self.small)
+        named = isinstance(whole, NamedState)
+        marks = rowwise.analyse(optimizer, self.model.tables, self.small).row_state
+        if marks is None:
+            return None
+        fresh, marks = (whole.inner, marks.inner) if named else (whole, marks)
+        if sorted(to_arrays(fresh)) != sorted(self.earlier.state):
+            return None
+
+        def grown(old: np.ndarray, first: Any) -> np.ndarray:
+            rows = self._grown(old)
+            rows[~self._copied] = np.asarray(first)[0]
+            return rows
+
+        state = map_marked(grown, marks, from_arrays(self.earlier.state, fresh), fresh)
+        return whole._replace(inner=state) if named else state
+
+    def _grown(self, table: np.ndarray) -> np.ndarray:
+        origin: Any = self.problem.origin
+        rows = table[origin]
+        rows[origin < 0] = 0
+        return rows
+
+    @property
+    def _copied(self) -> np.ndarray:
+        """The features that are old ones, not new levels or copies of a rare bucket."""
+        origin: Any = self.problem.origin
+        return origin > np.append(-1, np.maximum.accumulate(origin)[:-1])
+
+    def _default_rate(self) -> float:
+        if self.earlier and self.earlier.optimizer == self.name:
+            return self.earlier.learning_rate
+        x = self.problem.everything.x
+        values = x.values if isinstance(x, Rows) else x
+        size = (x.ids.size if values is None else float(np.vdot(values, values))) / len(x)
+        return OPTIMIZERS[self.settings.optimizer][0] * min(1, FULL_RATE_UP_TO / max(size, 1))
+
+    def _check(self) -> None:
+        s, features = self.settings, self.problem.encoder.features
+        if s.l1 and self.name != "ftrl":
+            raise InputError("train.l1 needs train.optimizer = 'ftrl'")
+        fitting = {"regression": ["squared"], "multiclass": ["softmax"]}
+        allowed = fitting.get(self.task.name, ["logistic", "hinge"])
+        if s.loss not in (None, *allowed):
+            raise InputError(f"a {self.task.name} task takes the loss {' or '.join(allowed)}")
+        pairs = zip(*map(jax.tree.leaves, (self.model.tables, self.small)), strict=True)
+        floats = sum(leaf.size for table, leaf in pairs if table)
+        check_fits(features, floats, lambda: f"there are {features:,} features")
+
+
+_PASSED_ON = "shuffle early_stopping patience monitor gradient updates executor threads".split()

@@ -1,0 +1,32 @@
+"""Refuse a model that cannot fit, before any of it is allocated."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from fmjax.errors import InputError
+from fmjax.rows import MAX_FEATURES
+
+COPIES = (
+    6  # of the parameters: the start, the result, a snapshot, and the optimiser's state of each
+)
+BYTES_BESIDE = 64  # for each feature: counts, penalties, fields
+
+
+def check_fits(features: int, floats_each: int, cause: Callable[[], str]) -> None:
+    need = features * (4 * COPIES * floats_each + BYTES_BESIDE)
+    if features >= MAX_FEATURES or need > _memory():
+        raise InputError(
+            f"{cause()}, so the model needs about {need / 1e9:,.0f} GB, and this machine has "
+            f"{_memory() / 1e9:,.0f} GB; hash the ids with data.hash_buckets, or lower the rank"
+        )
+
+
+def _memory() -> float:
+    limits = [float("inf")]
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    with contextlib.suppress(ValueError, OSError):  # a container's own limit
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)

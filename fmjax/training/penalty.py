@@ -1,0 +1,108 @@
+"""Learn the L2 penalty of each field and table from validation rows, while training.
+
+Raising log λ by ε shrinks a row θᵢ by about ε rᵢ θᵢ, where rᵢ = λ/(λ + h·countᵢ) is the share of
+its curvature that is penalty. The validation loss so falls by ε Σ rᵢ ⟨∂loss/∂θᵢ, θᵢ⟩. After each
+epoch log λ takes a step along that sum, measured in its own standard errors, so that a small
+validation set moves it little. Compare Rendle (2012), "Learning recommender systems with adaptive
+regularization".
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fmjax.executors.xla import bucket, pad
+from fmjax.losses import Loss
+from fmjax.models.interface import Model, Tree, join, split
+from fmjax.rows import Dataset, Rows
+from fmjax.training.loop import Epoch
+
+START_WEIGHTS, START_FACTORS = 10.0, 30.0
+FIXED_WEIGHTS, FIXED_FACTORS = 5.0, 10.0  # where there are no rows to learn from
+STEP, MAX_ERRORS = 0.15, 2.0
+BOUNDS = 0.01, 1e4
+ENTRIES = 2**17  # of the validation rows that one step looks at
+
+
+def starting(model: Model, params: Tree, groups: int, learnt: bool) -> np.ndarray:
+    """[tables, groups] penalties. A table with one number a feature holds weights."""
+    weights, factors = (START_WEIGHTS, START_FACTORS) if learnt else (FIXED_WEIGHTS, FIXED_FACTORS)
+    tables = jax.tree.leaves(split(model.tables, params)[1])
+    least = min(table.ndim for table in tables)
+    return np.outer([weights if t.ndim == least else factors for t in tables], np.ones(groups))
+
+
+def per_feature(model: Model, l2: np.ndarray, groups: np.ndarray) -> Tree:
+    """[tables, groups] penalties as the `l2` of the training loop."""
+    shared, tables = split(model.tables, model.tables)
+    leaves = [row.astype(np.float32)[groups] for row in l2]
+    return join(model.tables, shared, jax.tree.unflatten(jax.tree.structure(tables), leaves))
+
+
+class Learner:
+    """Call it after each epoch. `schedule` lists the penalties that each epoch had."""
+
+    def __init__(
+        self,
+        model: Model,
+        loss: Loss,
+        start: np.ndarray,
+        groups: np.ndarray,
+        counts: np.ndarray,
+        validation: Dataset,
+    ) -> None:
+        self.schedule = [start]
+        self._model, self._groups, self._counts, self._data = model, groups, counts, validation
+        self._effects = partial(_effects, model.current(), loss)
+        x = validation.x
+        lengths = x.lengths if isinstance(x, Rows) else np.full(len(x), x.shape[1])
+        self._width = max(int(min(lengths.max(), np.ceil(4 * lengths.mean()))), 1)
+        self._rows = np.flatnonzero(lengths <= self._width)  # long rows would pad all the others
+        self._size = min(bucket(len(self._rows), 4), bucket(max(ENTRIES / self._width, 256), 2))
+        self._rng = np.random.default_rng(0)
+
+    def __call__(self, epoch: Epoch) -> None:
+        rows = np.sort(self._rng.permutation(self._rows)[: self._size])
+        x, y, weight = self._data
+        part = x[rows] if isinstance(x, Rows) else Rows.from_dense(x[rows])
+        ids, values = (pad(a, self._size) for a in part.padded(self._width))
+        weights = pad(
+            np.ones(len(rows), np.float32) if weight is None else weight[rows], self._size
+        )
+        fields = np.indices(ids.shape)[1] if part.fields is None else part.fields[ids]
+        if not isinstance(x, Rows):
+            fields = ids
+        effects = self._effects(epoch.gather(ids), values, fields, pad(y[rows], self._size))
+        l2, groups, counts = self.schedule[-1].copy(), self._groups[ids], self._counts[ids]
+        real = weights[:, None] * (values != 0) * (counts > 0)
+        for penalties, (along, squared) in zip(l2, jax.device_get(effects), strict=True):
+            curvature = np.vdot(real, squared) / max(real.sum(), 1e-30)
+            own = penalties[groups]
+            gain = (real * along * own / (own + curvature * counts + 1e-30)).ravel()
+            total, squares = (
+                np.bincount(groups.ravel(), g, len(penalties)) for g in (gain, gain**2)
+            )
+            errors = np.nan_to_num(total / np.sqrt(squares + 1e-300)).clip(-MAX_ERRORS, MAX_ERRORS)
+            penalties[:] = np.clip(penalties * np.exp(STEP * errors), *BOUNDS)
+        self.schedule.append(l2)
+        epoch.set_l2(per_feature(self._model, l2, self._groups))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _effects(model: Model, loss: Loss, local: Tree, x: Array, fields: Array, y: Array) -> Any:
+    """For each table and entry: ⟨∂loss/∂θ, θ⟩, and the mean square of ∂loss/∂θ."""
+
+    def one(params: Tree, x: Array, fields: Array, y: Array) -> Any:
+        grads = jax.grad(lambda p: loss(model.score(p, x, fields), y))(params)
+        pairs = (jax.tree.leaves(split(model.tables, tree)[1]) for tree in (grads, params))
+        return [
+            (jnp.sum((g * theta).reshape(len(x), -1), 1), jnp.mean(g.reshape(len(x), -1) ** 2, 1))
+            for g, theta in zip(*pairs, strict=True)
+        ]
+
+    axes = jax.tree.map(lambda table: 0 if table else None, model.tables)
+    return jax.vmap(one, (axes, 0, 0, 0))(local, x, fields, y)

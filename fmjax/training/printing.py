@@ -1,0 +1,85 @@
+"""What the command prints. Users' text is printed as text: control characters are escaped."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fmjax.training.problem import Problem
+
+MAX_LISTED = 60  # columns
+
+
+def printable(value: Any) -> str:
+    if isinstance(value, float):
+        return (
+            f"{value:,.1f}"
+            if abs(value) >= 1000
+            else f"{value:.4f}"
+            if abs(value) >= 0.01
+            else f"{value:.3g}"
+        )
+    text = "-" if value is None else str(value)
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def print_table(rows: Iterable[Sequence[Any]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def note(text: str) -> None:
+    print(f"fmjax: {printable(text)}", file=sys.stderr)
+
+
+def print_problem(problem: Problem) -> None:
+    target, columns = problem.target, problem.encoder.describe()
+    held = "" if problem.mask is None else f" ({problem.mask.sum():,} held out for validation)"
+    print(f"{len(problem.everything.y):,} rows{held}, {problem.encoder.features:,} features")
+    rest = [(name, kind) for name, kind in columns[MAX_LISTED:] if kind.startswith("dropped")]
+    if more := len(columns[MAX_LISTED:]) - len(rest):
+        rest.append(("…", f"{more:,} more columns"))
+    print_table([*columns[:MAX_LISTED], *rest, (target.column, target.describe())])
+    for name, count in problem.unmatched.items():
+        if count:
+            print(
+                printable(f"{name}: {count:,} rows match no key, and are kept without its columns")
+            )
+    sys.stdout.flush()
+
+
+def print_metrics(found: dict[str, dict[str, Any]], baselines: dict[str, dict[str, Any]]) -> None:
+    names = list(next(iter(found.values())))
+    rows = [["", *names]]
+    for split, metrics in found.items():
+        rows.append([split, *metrics.values()])
+        rows.append(["  constant baseline", *baselines[split].values()])
+    print_table(rows)
+
+
+def print_unseen(shares: dict[str, float], where: str) -> None:
+    if listed := [f"{name} {share:.2%}" for name, share in shares.items() if share]:
+        print(printable(f"{where} with an unseen value: {', '.join(listed)}"))
+
+
+def print_run(metrics: dict[str, Any], folder: Path | None) -> None:
+    refit = ", then refitted on all rows" * metrics["refitted"]
+    print(f"executor: {metrics['executor']} ({metrics['executor_reason']})")
+    print(
+        f"kept epoch {metrics['best_epoch']} of {metrics['epochs']}{refit}; {metrics['seconds']:.1f} s"
+    )
+    print_metrics({split: metrics[split] for split in metrics["baseline"]}, metrics["baseline"])
+    print_unseen(metrics["unseen"].get("test", {}), "test rows")
+    if folder is not None:
+        print(printable(f"saved in {folder}"))
+
+
+def print_evaluation(found: dict[str, Any]) -> None:
+    print(f"{found['rows']:,} rows")
+    print_metrics({"model": found["metrics"]}, {"model": found["baseline"]})
+    print("calibration, from low predictions to high")
+    print_table([list(found["calibration"][0]), *(list(b.values()) for b in found["calibration"])])
+    print("share of rows with an unseen value")
+    print_table([(name, f"{share:.2%}") for name, share in found["unseen"].items()] or [["none"]])
