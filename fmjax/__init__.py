@@ -1,6 +1,6 @@
 """Factorization machines in functional JAX.
 
-Each name is imported when it is first used, so the core needs only jax, flax, optax, chex and NumPy.
+Each name is imported on first use, so the core needs only jax, flax, optax, chex and NumPy.
 """
 
 from importlib import import_module

@@ -1,9 +1,11 @@
 """The `fmjax` command: its arguments, and its errors as one line."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -89,9 +91,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if extra:  # overrides may follow options
         args.overrides += extra
     try:
-        from fmjax import commands
-
-        commands.set_up_jax()
+        commands = _import_commands() if arguments is None else import_module("fmjax.commands")
         return getattr(commands, args.command.replace("-", "_") + "_command")(args) or 0
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -104,6 +104,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (InputError, DivergenceError) as error:
         return _fail(str(error))
+
+
+def _import_commands() -> Any:
+    """With the settings that only a process of our own may have."""
+    gc.disable()  # collecting while JAX is imported finds nothing, and costs a tenth of a second
+    commands = import_module("fmjax.commands")
+    gc.freeze()
+    gc.enable()
+    commands.set_up_jax()
+    return commands
 
 
 def _fail(message: str, status: int = 1) -> int:

@@ -83,7 +83,7 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     solver: Literal["optax"] = "optax"
     epochs: Count | None = None
     early_stopping: bool = True
-    patience: Count = 5
+    patience: Count = 3
     monitor: Literal["log_loss", "auc", "accuracy", "rmse", "mae"] | None = None
     refit: bool | Auto = "auto"
     seed: Natural = 0
@@ -98,6 +98,7 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     loss: Literal["squared", "logistic", "softmax", "hinge"] | None = None
     batch_size: Count | None = None
     shuffle: bool = True
+    average: bool | Auto = "auto"
     gradient: Literal["autodiff", "hand"] = "autodiff"
     updates: Literal["auto", "rows", "dense"] = "auto"
     executor: Literal["auto", "fused", "xla"] = "auto"

@@ -67,8 +67,9 @@ class _Estimator(BaseEstimator):
     epochs: int | None = None
     batch_size: int | None = None
     shuffle: bool = True
+    average: bool | str = "auto"
     early_stopping: bool = True
-    patience: int = 5
+    patience: int = 3
     monitor: str | None = None
     validation_fraction: float | None = None
     split: str = "random"

@@ -80,6 +80,8 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
         return [prefix + level for level in levels or ["(none)"]]
 
     def describe(self) -> str:
+        if self.part == "exact":
+            return f"{len(self.levels):,} exact values"
         kind = "category" if self.delimiter is None else "multi-valued"
         if self.buckets:
             return f"{kind}, hashed into {self.buckets:,} buckets"

@@ -12,13 +12,14 @@ import numpy as np
 from fmjax.config import DataConfig
 from fmjax.data.categories import DATE_PARTS, Category, spans
 from fmjax.data.kinds import Field, declared_kinds, fields_for
-from fmjax.data.numbers import Number, Numbers
+from fmjax.data.numbers import Curve, Number, Numbers
 from fmjax.data.sides import Side
-from fmjax.data.sparse import Encoded, renumbered
+from fmjax.data.sparse import Encoded
 from fmjax.data.table import Table
 from fmjax.errors import InputError
 from fmjax.rows import Rows, field_offsets
 
+Part = Number | Curve | Category
 MAX_BINNED = 100  # columns of numbers; a wider table is only scaled, unless the user says otherwise
 
 
@@ -26,13 +27,13 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
     """
     Attributes:
         inputs: the columns that training was given, less the target and the weight.
-        parts: in the order of their ids: numbers, categories, then multi-valued columns.
+        parts: in the order of their ids: numbers, curves, categories, then multi-valued columns.
         dropped: column → the reason.
         dense: every part is a scaled number, and the output is a matrix.
     """
 
     inputs: list[str]
-    parts: list[Category | Number]
+    parts: list[Part]
     dropped: dict[str, str]
     sides: list[Side]
     dense: bool = False
@@ -55,15 +56,15 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
                 unfitted += found
         numbers = [part for part in unfitted if isinstance(part, Number)]
         binned = {"auto": len(numbers) <= MAX_BINNED, "binned": True}.get(config.numbers, False)
-        parts: list[Field] = [
-            n.fitted(joined[n.column].numbers(n.decimal), binned) for n in numbers
-        ]
+        fitted = [n.fitted(joined[n.column].numbers(n.decimal), binned) for n in numbers]
+        curves = {curve.column: curve for _, curve in fitted if curve}
+        parts: list[Part] = [*(number for number, _ in fitted), *curves.values()]
         categories = [part for part in unfitted if isinstance(part, Category)]
         for part in sorted(categories, key=lambda part: part.delimiter is not None):
-            if binned or part.part != "exact":
-                parts.append(
-                    part.fitted(joined, _least(part, config.min_count), config.hash_buckets)
-                )
+            part = part.fitted(joined, _least(part, config.min_count), config.hash_buckets)
+            curve = curves.get(part.column)
+            if part.part != "exact" or (curve and part.size > len(curve.knots)):
+                parts.append(part)
         dense = bool(numbers) and len(parts) == len(numbers) and not binned
         return cls(list(table.names), parts, dropped, list(sides), dense, config.min_count)
 
@@ -89,10 +90,8 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
 
     @property
     def groups(self) -> np.ndarray:
-        """[features]: those that share a penalty or a prior. A scaled value stands apart."""
-        groups = self._per_feature([2 * i + 1 for i in range(len(self.parts))])
-        groups[self.offsets[: len(self._numbers)]] -= 1
-        return renumbered(groups)
+        """[features]: the number of each one's part, within which a penalty or prior is shared."""
+        return self._per_feature(list(range(len(self.parts))))
 
     @property
     def needed(self) -> list[str]:
@@ -103,11 +102,12 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
 
     def check(self) -> None:
         """For one that came from a file."""
-        ordered = [*self._numbers, *(part for _, part in self._singles + self._sets)]
-        knots = [np.array(part.knots) for part in self._numbers if part.knots]
+        ordered = [*self._numbers, *self._curves, *(part for _, part in self._singles + self._sets)]
+        knots = [np.array(part.knots) for part in self._curves]
         sound = [
             ordered == self.parts and set(self.needed) <= set(self.inputs),
-            not self.dense or self._block.width == self.features == len(self.parts),
+            not self.dense or len(self._numbers) == len(self.parts),
+            {part.column for part in self._curves} <= {part.column for part in self._numbers},
             all(len(k) > 1 and (np.diff(k) > 0).all() for k in knots),
             all(part.scale for part in self._numbers),
             all(len(c) == len(side.keys) for side in self.sides for c in side.columns.values()),
@@ -122,13 +122,11 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         """What each column was taken for."""
         found = {name: f"dropped: {reason}" for name, reason in self.dropped.items()}
         for name in self.columns:
-            first, *others = parts = [part for part in self.parts if part.column == name]
+            parts = [part for part in self.parts if part.column == name]
             if dates := [p.part for p in parts if isinstance(p, Category) and p.part in DATE_PARTS]:
                 found[name] = f"date: {', '.join(dates)}"
             else:
-                found[name] = first.describe() + "".join(
-                    f", {p.size:,} exact values" for p in others
-                )
+                found[name] = ", ".join(part.describe() for part in parts)
         order = [*self.inputs, *(name for side in self.sides for name in side.columns)]
         return [(name, found[name]) for name in dict.fromkeys(order) if name in found]
 
@@ -173,11 +171,9 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         table, _ = _joined(self._aligned(table), updated)
         parts, origins = [], []
         for offset, part in zip(self.offsets, self.parts, strict=True):
-            new = (
-                part
-                if isinstance(part, Number)
-                else part.grown(table, _least(part, self.min_count))
-            )
+            new = part
+            if isinstance(part, Category):
+                new = part.grown(table, _least(part, self.min_count))
             source = offset if isinstance(part, Category) and part.rare else -1
             parts.append(new)
             origins += [offset + np.arange(part.size), np.full(new.size - part.size, source)]
@@ -201,29 +197,31 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         return table
 
     def _encode_numbers(self, table: Table, ids: np.ndarray, values: np.ndarray) -> None:
-        if table.matrix is not None:
-            whole = len(self._numbers) == len(self.inputs)
-            x = table.matrix if whole and self._in_order else table.matrix[:, self._positions]
-            if self._block.encode(np.ascontiguousarray(x, np.float64), ids, values):
-                return
-        columns = [table[part.column].numbers(part.decimal) for part in self._numbers]
-        self._block.encode(np.ascontiguousarray(np.array(columns).T), ids, values)
+        x = table.matrix
+        if x is None or table.names != self.inputs or np.isinf(x).any():
+            x = np.array([table[part.column].numbers(part.decimal) for part in self._numbers]).T
+        elif self._positions is not None:
+            x = x.take(self._positions, 1)
+        with np.errstate(over="ignore", invalid="ignore"):
+            self._block.encode(x, ids, values)
 
     @cached_property
     def _numbers(self) -> list[Number]:
         return [part for part in self.parts if isinstance(part, Number)]
 
     @cached_property
+    def _curves(self) -> list[Curve]:
+        return [part for part in self.parts if isinstance(part, Curve)]
+
+    @cached_property
     def _block(self) -> Numbers:
-        return Numbers(self._numbers)
+        return Numbers(self._numbers, self._curves)
 
     @cached_property
-    def _positions(self) -> np.ndarray:
-        return np.array([self.inputs.index(part.column) for part in self._numbers])
-
-    @cached_property
-    def _in_order(self) -> bool:
-        return bool((np.diff(self._positions) > 0).all())
+    def _positions(self) -> np.ndarray | None:
+        """Of the numbers among the inputs; None if they are the inputs."""
+        columns = [part.column for part in self._numbers]
+        return None if columns == self.inputs else np.array(list(map(self.inputs.index, columns)))
 
     @cached_property
     def _singles(self) -> list[tuple[int, Category]]:

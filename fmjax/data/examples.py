@@ -85,9 +85,7 @@ def held_out(
     """
     rng = np.random.default_rng([config.split_seed, salt])
     if config.split == "random":
-        order = rng.permutation(len(x))
-        if classes is not None:
-            order = order[np.argsort(classes[order].astype(np.int16), kind="stable")]
+        order = _shuffled(rng, len(x), classes)
         count, mask = round(fraction * len(x)), np.zeros(len(x), bool)
         mask[order[((np.arange(count) + 0.5) * len(x) / max(count, 1)).astype(int)]] = True
         return mask
@@ -98,6 +96,28 @@ def held_out(
     if not len(later):
         raise InputError(f"a {config.split} split needs two values of {config.split_column}")
     return keys > np.argmin(abs(later - fraction)) if fraction else np.zeros(len(x), bool)
+
+
+def assign_folds(
+    x: Source, count: int, config: DataConfig, classes: np.ndarray | None = None
+) -> np.ndarray:
+    """The fold of each row: at random, keeping the shares of `classes`, or by group."""
+    rng, folds = np.random.default_rng([config.split_seed, 2]), np.empty(len(x), int)
+    if config.split == "time":
+        raise InputError("k-fold cross-validation would train on the future of a time split")
+    if config.split == "group":
+        keys = split_keys(x, config)
+        return (rng.permutation(keys.max() + 1) % count)[keys]
+    folds[_shuffled(rng, len(x), classes)] = np.arange(len(x)) % count
+    return folds
+
+
+def _shuffled(rng: np.random.Generator, rows: int, classes: np.ndarray | None) -> np.ndarray:
+    """Row numbers in a random order, class by class."""
+    order = rng.permutation(rows)
+    if classes is None:
+        return order
+    return order[np.argsort(classes[order].astype(np.int16), kind="stable")]
 
 
 def split_keys(x: Source, config: DataConfig) -> np.ndarray:

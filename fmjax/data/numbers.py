@@ -7,119 +7,134 @@ shape for one column and any surface for two, and no value is large.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
 
 import msgspec
 import numpy as np
 
 CLIP = 8.0  # standard deviations
 MAX_KNOTS = 64
+CELLS = 2**15  # encoded at a time, to stay in the cache
 
 
 class Number(msgspec.Struct, tag="number", eq=False):
-    """Local ids: the scaled value; the even knots; missing, if training had any; the odd knots.
-
-    Neighbouring knots so fall in two fixed columns of the rows.
-    """
+    """One feature, with the value (x − centre) / scale; 0 if x is missing."""
 
     column: str
     centre: float = 0.0
     scale: float = 1.0
-    knots: list[float] = []
-    missing: bool = False
     decimal: str | None = None
 
     @property
     def size(self) -> int:
-        return 1 + len(self.knots) + self.missing
+        return 1
 
-    @property
-    def width(self) -> int:
-        """The entries that it takes in a row."""
-        return 3 if self.knots else 1 + self.missing
-
-    def fitted(self, x: np.ndarray, binned: bool) -> Number:
+    def fitted(self, x: np.ndarray, binned: bool) -> tuple[Number, Curve | None]:
         known = np.sort(x[~np.isnan(x)])
-        values = np.unique(known)
+        values = known[np.append(True, known[1:] != known[:-1])[: len(known)]]
         centre, scale, knots = 0.0, 1.0, []
         if len(values) > 2:
             size = abs(values).max()  # the squares must not overflow
             centre, scale = (known / size).mean() * size, (known / size).std() * size
             count = int(min(len(known) ** 0.5 / 3, MAX_KNOTS))
-            if binned and count >= 3:
+            if count >= 3:
                 at = np.linspace(0, len(known) - 1, count).round().astype(int)
                 knots = (values if len(values) <= count else np.unique(known[at])).tolist()
-        elif len(values):  # a flag stays sparse: its commoner value is 0
-            centre = known[len(known) // 2] if values[0] else 0.0
-            scale = (values.sum() - 2 * centre) if len(values) == 2 else 1.0
-        missing = bool(binned and len(known) < len(x))
-        return Number(self.column, float(centre), float(scale) or 1.0, knots, missing, self.decimal)
+        elif len(values):  # a flag stays sparse: 0 stays 0, or else its commoner value becomes 0
+            centre = 0.0 if 0 in values else known[len(known) // 2]
+            scale = values.sum() - len(values) * centre
+        number = Number(self.column, float(centre), float(scale) or 1.0, self.decimal)
+        missing = len(known) < len(x)
+        if not (binned and (knots or missing)):
+            return number, None
+        return number, Curve(self.column, knots or sorted([centre, centre + number.scale]), missing)
+
+    def names(self) -> list[str]:
+        return [self.column]
+
+    def describe(self) -> str:
+        return "number"
+
+
+class Curve(msgspec.Struct, tag="curve", eq=False):
+    """Local ids: the even knots; missing, if training had any; the odd knots.
+
+    Neighbouring knots so fall in two fixed columns of the rows.
+    """
+
+    column: str
+    knots: list[float]
+    missing: bool
+
+    def __post_init__(self) -> None:
+        self.knots = list(map(float, self.knots))
+
+    @property
+    def size(self) -> int:
+        return len(self.knots) + self.missing
 
     def names(self) -> list[str]:
         knots = [f"{self.column}~{knot:.10g}" for knot in self.knots]
-        return [
-            self.column,
-            *knots[::2],
-            *[f"{self.column}=(missing)"] * self.missing,
-            *knots[1::2],
-        ]
+        return [*knots[::2], *[f"{self.column}=(missing)"] * self.missing, *knots[1::2]]
 
     def describe(self) -> str:
-        return "number" + f", {len(self.knots)} knots" * bool(self.knots)
+        return f"{len(self.knots)} knots"
 
 
 class Numbers:
-    """Encodes all the numbers of a table in one call. They take the first ids and entries."""
+    """Encodes all the numbers of a table at once: an entry for each, then two for each curve.
 
-    def __init__(self, fields: Sequence[Number]) -> None:
-        self.width = sum(f.width for f in fields)
-        self._centre = np.array([f.centre for f in fields], np.float64)
-        self._scale = np.array([f.scale for f in fields], np.float64)
-        self._missing = np.array([f.missing for f in fields], np.int64)
-        self._knots = np.array([knot for f in fields for knot in f.knots], np.float64)
-        self._starts = np.cumsum([0, *(len(f.knots) for f in fields)])
+    They take the first ids, and the first entries of a row.
+    """
 
-    def encode(self, x: np.ndarray, ids: np.ndarray, values: np.ndarray) -> bool:
-        """Fill the first columns of `ids` and `values`. False if a number is infinite."""
-        arrays = self._centre, self._scale, self._missing, self._knots, self._starts
-        return _compiled()(x, *arrays, ids, values)
+    def __init__(self, numbers: Sequence[Number], curves: Sequence[Curve]) -> None:
+        self.width, self._count = len(numbers) + 2 * len(curves), len(numbers)
+        self._own_ids = np.arange(len(numbers), dtype=np.int32)
+        self._centre = np.array([n.centre for n in numbers])
+        self._scale = np.array([n.scale for n in numbers])
+        columns = [n.column for n in numbers]
+        self._curved = np.array([columns.index(c.column) for c in curves], int)
+        # Each curve's spans between knots, then one for missing: where it starts, its odd knot's
+        # value as (x − origin) · slope, its two ids, and the sum of their values.
+        spans, first = [], len(numbers)
+        for c in curves:
+            odd = first + (len(c.knots) + 1) // 2 + c.missing
+            for i, (low, high) in enumerate(zip(c.knots, c.knots[1:], strict=False)):
+                ids = first + (i + 1) // 2, odd + i // 2
+                slope = (-1) ** i / (high - low)
+                spans.append((low if i else -np.inf, high if i % 2 else low, slope, *ids, 1))
+            spans.append((np.inf, 0, 0, odd - 1, odd, c.missing))
+            first += c.size
+        table = np.array(spans).reshape(-1, 6)
+        self._starts, self._origin, self._slope = map(np.ascontiguousarray, table.T[:3])
+        self._ids, self._total = table[:, 3:5].astype(np.int32), table[:, 5].astype(np.float32)
+        self._bounds = np.cumsum([0, *(len(c.knots) for c in curves)])
+        self._keys = np.repeat(np.arange(len(curves)), np.diff(self._bounds)).astype(complex)
+        self._keys.imag = self._starts
 
+    def encode(self, x: np.ndarray, ids: np.ndarray, values: np.ndarray) -> None:
+        """From [rows, numbers] finite numbers or NaN, into the first columns of the others."""
+        step, count = max(1, CELLS // self._count), self._count
+        ids[:, :count] = self._own_ids
+        for first in range(0, len(x), step):
+            part, out = x[first : first + step], values[first : first + step]
+            scaled = (part - self._centre) / self._scale
+            np.fmax(np.minimum(scaled, CLIP), -CLIP, out=out[:, :count], casting="unsafe")
+            missing = np.isnan(part)
+            out[:, :count][missing] = 0
+            if self.width > count:
+                part = part.take(self._curved, 1)
+                span = self._spans(np.fmin(part, np.inf, dtype=np.float64))
+                t = (part - self._origin.take(span)) * self._slope.take(span)
+                t = np.minimum(np.fmax(t, 0), 1)
+                out[:, count : self.width : 2] = self._total.take(span) - t
+                out[:, count + 1 : self.width : 2] = t
+                pairs = self._ids.take(span, 0).reshape(len(part), -1)
+                ids[first : first + step, count : self.width] = pairs
 
-@cache
-def _compiled() -> Any:
-    import numba
-
-    return numba.njit(_encode, cache=True, nogil=True)
-
-
-def _encode(
-    x: Any, centre: Any, scale: Any, missing: Any, knots: Any, starts: Any, ids: Any, values: Any
-) -> bool:
-    for r in range(x.shape[0]):
-        first = slot = 0
-        for c in range(x.shape[1]):
-            value, count = x[r, c], starts[c + 1] - starts[c]
-            if np.isinf(value):
-                return False
-            known = not np.isnan(value)
-            scaled = min(max((value - centre[c]) / scale[c], -CLIP), CLIP)
-            ids[r, slot], values[r, slot] = first, scaled if known else 0
-            even = first + 1
-            odd = even + (count + 1) // 2 + missing[c]
-            if count:
-                below, span = starts[c], count - 1
-                while span > 1:  # a binary search without a branch
-                    half = span // 2
-                    below += half * (knots[below + half] <= value)
-                    span -= half
-                t = min(max((value - knots[below]) / (knots[below + 1] - knots[below]), 0), 1)
-                i = below - starts[c]
-                t = 1 - t if i % 2 else t
-                ids[r, slot + 1], values[r, slot + 1] = even + (i + 1) // 2, 1 - t if known else 0
-                ids[r, slot + 2], values[r, slot + 2] = odd + i // 2, t if known else 0
-            if missing[c] and not (known and count):
-                ids[r, slot + 1], values[r, slot + 1] = odd - 1, not known
-            first += 1 + count + missing[c]
-            slot += 3 if count else 1 + missing[c]
-    return True
+    def _spans(self, x: np.ndarray) -> np.ndarray:
+        if len(x) < 32:  # one search for all columns, as complex numbers sort by real part first
+            keys = np.empty(x.shape, complex)
+            keys.real, keys.imag = self._own_ids[: x.shape[1]], x
+            return self._keys.searchsorted(keys, "right") - 1
+        each = zip(self._bounds, self._bounds[1:], x.T, strict=False)
+        return np.array([a - 1 + self._starts[a:b].searchsorted(c, "right") for a, b, c in each]).T

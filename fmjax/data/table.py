@@ -51,7 +51,10 @@ class Column:
             return replace(self, values=self.values.tolist())
         import pyarrow as pa
 
-        values, codes = arrow_parts(pa.array(self.values).dictionary_encode())
+        numbers = np.ascontiguousarray(self.values, self.values.dtype.newbyteorder("="))
+        buffers = [None, pa.py_buffer(numbers)]
+        array = pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), buffers)
+        values, codes = arrow_parts(array.dictionary_encode())
         return Column(self.name, values, self.spread(codes), self.place)
 
     def counts(self) -> np.ndarray:
@@ -201,12 +204,15 @@ def positions(count: int) -> list[str]:
 
 
 def arrow_parts(array: Any) -> tuple[Any, Any]:
-    """The `values` and `codes` of an Arrow array."""
+    """The `values` and `codes` of an Arrow array. Arrow's usual conversions import pandas."""
     import pyarrow as pa
 
     kind = array.type
     if (pa.types.is_integer(kind) and not array.null_count) or pa.types.is_floating(kind):
-        return np.asarray(array), None
+        chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
+        if array.null_count or not len(array):
+            return np.asarray(array), None
+        return np.concatenate([np.from_dlpack(chunk) for chunk in chunks]), None
     if pa.types.is_nested(kind) or pa.types.is_null(kind) or not len(array):
         return array.to_pylist(), None
     coded = array if pa.types.is_dictionary(kind) else array.dictionary_encode()

@@ -28,7 +28,7 @@ class BadValue(Exception):
 
 
 def token(value: Any) -> str:
-    """A value as the name of a category. 7, 7.0 and "7" are one, "007" is another; "" is missing."""
+    """A value as a category's name. 7, 7.0 and "7" are one, "007" is another; "" is missing."""
     if isinstance(value, str):
         text = value.strip()
         whole = _WHOLE.fullmatch(text) if text[-1:] == "0" else None

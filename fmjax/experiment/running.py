@@ -22,7 +22,6 @@ from fmjax.experiment.inputs import Inputs, read_inputs
 from fmjax.experiment.plots import draw_curves
 from fmjax.experiment.settings import ConfigLike, load_config, plain, raw_values, to_toml
 from fmjax.files import StrPath
-from fmjax.fitted.evaluation import evaluate, measure
 from fmjax.fitted.model import Fitted, load
 from fmjax.fitted.storage import FILE_NAME
 from fmjax.losses import Loss
@@ -129,9 +128,9 @@ def solve(
     trained = time.perf_counter()
     model = found.model
     model.record.headerless = model.record.headerless or inputs.headerless
-    results = {"validation": found.validation, "test": inputs.test and evaluate(model, inputs.test)}
+    results = {"validation": found.validation, "test": inputs.test and model.evaluate(inputs.test)}
     results = {split: result for split, result in results.items() if result}
-    results = results or {"train": measure(model, problem.everything)}
+    results = results or {"train": model.evaluate(inputs.train)}
     metrics: dict[str, Any] = {split: result["metrics"] for split, result in results.items()}
     for key in ("baseline", "unseen", "calibration"):
         metrics[key] = {split: result[key] for split, result in results.items() if key in result}

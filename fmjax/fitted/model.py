@@ -21,11 +21,12 @@ from fmjax.errors import InputError
 from fmjax.executors.choice import Scorer
 from fmjax.files import StrPath
 from fmjax.fitted import storage
+from fmjax.fitted.evaluation import measure
 from fmjax.fitted.record import Arrays, Encoder, Record
 from fmjax.models import catalog
 from fmjax.models.forms import Params
 from fmjax.models.interface import Model, Tree, stacked
-from fmjax.rows import Rows, finite_floats
+from fmjax.rows import Dataset, Rows, finite_floats
 from fmjax.tasks import LINKS
 
 
@@ -84,12 +85,13 @@ class Fitted:
 
         Without `y`, the targets are those in `X`.
         """
-        from fmjax.fitted.evaluation import evaluate
-
-        source = self.source(X)
-        return evaluate(
-            self, self.examples(source) if y is None else Examples.of(source, y, sample_weight)
-        )
+        if not isinstance(X, Examples):
+            source = self.source(X)
+            X = self.examples(source) if y is None else Examples.of(source, y, sample_weight)
+        x, unseen = self.encoded(X.x, count=True)
+        data = Dataset(x, self.target.encode(X.y), X.weight)
+        found = measure(self.target, self.record.baseline, self.scores(x), data)
+        return found | {"unseen": {name: count / len(X) for name, count in unseen.items()}}
 
     def parameters(self) -> Any:
         """A pandas frame of a second-order FM's w and v, with a row for each feature name."""
@@ -143,7 +145,7 @@ class Fitted:
         return encode(self.encoder, self.source(X), count)
 
     def scores(self, x: Rows | np.ndarray) -> np.ndarray:
-        """The scores of encoded rows, on the scale of the task's metrics: logits, or standardised."""
+        """The scores of encoded rows as the metrics take them: logits, or standardised."""
         scores = self._raw(x)
         if self.record.link == "logistic":
             return scores

@@ -12,7 +12,7 @@ from fmjax.errors import InputError
 from fmjax.fitted.model import Fitted, from_arrays, to_arrays
 from fmjax.fitted.record import Progress
 from fmjax.losses import LOSSES, Loss
-from fmjax.models.interface import Model, Tree, map_marked
+from fmjax.models.interface import Model, Tree, map_marked, split
 from fmjax.rows import Dataset, Rows
 from fmjax.solvers import rowwise
 from fmjax.solvers.optimizers import OPTIMIZERS, NamedState, named_optimizer
@@ -68,11 +68,14 @@ class Descender:
         """With `epochs`, this repeats that many of the first run, with the same penalties."""
         s, data = self.settings, self._reweighted(data)
         counts = feature_counts(data)
+        copies = len(counts) // self.problem.encoder.features  # more than one for folds
+        self.groups = np.tile(self.problem.encoder.groups, copies)
         if self.earlier:
             counts += np.where(self._copied, self._grown(self.earlier.counts), 0)
         rows = len(data.y) if data.weight is None else np.count_nonzero(data.weight)
         # With only a bias to learn, which starts at its best value, batches would only add noise.
-        batch_size = s.batch_size or (default_batch_size(rows) if counts.any() else rows)
+        batch_size = s.batch_size or (default_batch_size(rows // copies) if counts.any() else rows)
+        batch_size *= copies
         optimizer = self.custom.optimizer or named_optimizer(
             s.optimizer,
             self.rate,
@@ -104,6 +107,8 @@ class Descender:
             model=self.model,
             callback=callback,
             progress=self.progress,
+            average=self._averages(),
+            min_gain=min(max(self.problem.entries * 5e-10, 2e-4), 1e-3),  # long epochs must pay
             seed=s.seed + (int(counts.sum()) if self.earlier else 0),
             **{key: getattr(s, key) for key in _PASSED_ON},
         )
@@ -111,6 +116,20 @@ class Descender:
         arrays = to_arrays(state.inner if isinstance(state, NamedState) else state)
         l2 = self.schedule[min(result.best_epoch, len(self.schedule)) - 1]
         return result, Progress(self.name, arrays, counts.astype(np.float32), l2, self.rate)
+
+    def can_fold(self) -> bool:
+        """The folds would share all but the tables, which is harmless only for a bias."""
+        shared = jax.tree.leaves(split(self.model.tables, self.small)[0])
+        plain = self.name == "adagrad" and not self.start and self.custom.callback is None
+        return plain and len(shared) == 1 and isinstance(self.problem.everything.x, Rows)
+
+    def _averages(self) -> bool:
+        """Not if it would blur FTRL's zeros, or cost as much as an epoch."""
+        if self.settings.average != "auto":
+            return self.settings.average
+        cheap = self.problem.encoder.features <= max(len(self.problem.everything.y) / 2, 10**5)
+        steady = self.settings.schedule == "constant" and self.name not in ("ftrl", "custom")
+        return cheap and steady and self.custom.callback is None
 
     def _start_schedule(self, counts: np.ndarray, validation: Dataset | None) -> Any:
         learns = self.settings.l2 == "auto" and validation is not None

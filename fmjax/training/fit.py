@@ -1,4 +1,4 @@
-"""The one path from a problem to a fitted model. The command, configs and estimators all take it."""
+"""The one path from a problem to a fitted model. Commands, configs and estimators take it."""
 
 from typing import Any, NamedTuple
 
@@ -6,11 +6,13 @@ import msgspec
 import numpy as np
 
 from fmjax.config import Config
+from fmjax.executors.choice import Scorer
 from fmjax.fitted.evaluation import measure
 from fmjax.fitted.model import Fitted, to_arrays, with_outputs, without_paths
 from fmjax.fitted.record import Record
 from fmjax.models import catalog
 from fmjax.training.descend import Custom, Descender
+from fmjax.training.folds import side_by_side
 from fmjax.training.problem import Problem
 
 
@@ -47,22 +49,28 @@ def fit(
     model = with_outputs(catalog.build(config.model, custom.model), problem.target)
     solver = Descender(problem, model, config, custom, start, progress)
 
-    def trained(data: Any, *more: Any) -> tuple[Fitted, Any]:
-        result, state = solver.run(data, *more)
-        record = Record(
-            config=without_paths(config),
-            encoder=problem.encoder,
-            target=problem.target,
-            params=to_arrays(result.params),
-            baseline=np.ravel(problem.target.objective.baseline(data.y, data.weight)).tolist(),
-            headerless=start.record.headerless if start else None,
-            progress=state,
-        )
-        return Fitted(record, custom.model), result._replace(state=None)
-
-    fitted, result = trained(problem.train, problem.validation)
-    validation = None if problem.validation is None else measure(fitted, problem.validation)
-    if refitted := problem.refits(config):
-        del fitted
-        fitted, _ = trained(problem.everything, None, result.best_epoch)
-    return Fit(fitted, result.history, result.best_epoch, validation, refitted, *result[3:])
+    refitted = problem.refits(config)
+    train, held = problem.train, problem.validation
+    if refitted and problem.folds is not None and solver.can_fold():
+        train, held = side_by_side(problem.everything, problem.folds)
+    result, state = solver.run(train, held)
+    baseline = np.ravel(problem.target.objective.baseline(train.y, train.weight)).tolist()
+    validation = None
+    if held is not None:
+        scores = Scorer(result.params, model=model, threads=config.train.threads)(held.x)
+        validation = measure(problem.target, baseline, scores, held)
+    first = result._replace(state=None)
+    if refitted:
+        del result, state
+        result, state = solver.run(problem.everything, None, first.best_epoch)
+    record = Record(
+        config=without_paths(config),
+        encoder=problem.encoder,
+        target=problem.target,
+        params=to_arrays(result.params),
+        baseline=baseline,
+        headerless=start.record.headerless if start else None,
+        progress=state,
+    )
+    fitted = Fitted(record, custom.model)
+    return Fit(fitted, first.history, first.best_epoch, validation, refitted, *first[3:])

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from fmjax.errors import DivergenceError, InputError
-from fmjax.executors.choice import Executor, Trainer, make_trainer
+from fmjax.executors.choice import Executor, Scorer, Trainer, make_trainer
 from fmjax.losses import Loss
 from fmjax.models.fm import FM
 from fmjax.models.interface import Model, Tree
@@ -22,7 +22,7 @@ from fmjax.tasks import HIGHER_IS_BETTER, TASKS, Task
 from fmjax.training.progress import progress_bar
 
 ENTRIES_PER_CALL = 2**23  # between two chances for Ctrl-C and the progress bar
-MIN_GAIN = 1e-4  # a smaller share of the monitored metric does not renew the patience
+AVERAGING = 3  # about the last quarter of the epochs count
 BLOW_UP = 1e4  # a loss this many times that of the first step counts as divergence
 REMEDY = "Lower the learning rate, scale large values, or chain optax.clip before the optimizer"
 
@@ -53,10 +53,10 @@ class Epoch:
     """What the callback gets: `number`, `metrics` (the row of the history), and `params`."""
 
     def __init__(
-        self, metrics: dict[str, float], trainer: Trainer, penalty: Callable[[Tree], Tree]
+        self, metrics: dict[str, float], trainer: Trainer, penalty: Any, stopper: Any
     ) -> None:
         self.number, self.metrics = int(metrics["epoch"]), metrics
-        self._trainer, self._penalty = trainer, penalty
+        self._trainer, self._penalty, self._stopper = trainer, penalty, stopper
 
     @cached_property
     def params(self) -> Tree:
@@ -71,10 +71,15 @@ class Epoch:
         """Change λ for the epochs to come."""
         self._trainer.set_penalty(self._penalty(l2))
 
+    def wait(self) -> None:
+        """Do not count this epoch against the patience of early stopping."""
+        if self._stopper:
+            self._stopper.marked = min(self._stopper.marked + 1, self.number)
+
 
 def default_batch_size(rows: int) -> int:
     """About 128 steps an epoch, within 16 to 1024 rows; larger batches cost accuracy."""
-    return min(max(1 << (rows // 128).bit_length(), 16), 1024)
+    return min(max(1 << int(rows // 128).bit_length(), 16), 1024)
 
 
 def feature_counts(data: Dataset) -> np.ndarray:
@@ -104,7 +109,9 @@ def train(
     seed: int = 0,
     early_stopping: bool = True,
     patience: int = 3,
+    min_gain: float = 0.0,
     monitor: str | None = None,
+    average: bool = False,
     model: Model = FM,
     gradient: Gradient = "autodiff",
     updates: Updates = "auto",
@@ -133,7 +140,10 @@ def train(
         shuffle: take the rows in a new random order each epoch.
         seed: of the shuffling.
         early_stopping: with `validation`, stop after `patience` epochs without a better
-            `monitor` (log loss or RMSE by default), and restore the best state.
+            `monitor` (log loss or RMSE by default), and restore the best state. A gain of less
+            than the share `min_gain` is kept, but does not renew the patience.
+        average: validate and return a mean of the parameters at the epochs' ends, weighted towards
+            the late ones. It removes much of the noise of a constant rate.
         model, gradient, updates: as for `optax_solver`.
         executor: "fused", "xla", or "auto" for fused wherever it can run.
         threads: at most this many for the fused executor; all cores by default.
@@ -168,9 +178,10 @@ def train(
     del params, opt_state, start
 
     rng, watch = np.random.default_rng(seed), _DivergenceWatch()
-    stopper = _EarlyStopping(monitor) if early_stopping and held_out else None
+    stopper = _EarlyStopping(monitor, min_gain) if early_stopping and held_out else None
     history: list[dict[str, float]] = []
-    chunk = _rows_per_call(data, batch_size)
+    chunk, mean = _rows_per_call(data, batch_size), None
+    scoring: Any = "xla" if executor == "xla" else "auto"
     with progress_bar(epochs, progress) as report:
         for number in range(1, epochs + 1):
             began, total = time.perf_counter(), 0.0
@@ -180,15 +191,24 @@ def train(
                 total += watch.add(trainer.run(order[first : first + chunk]), number)
                 report(number - 1 + first / len(order), history[-1] if history else {})
             record = {"epoch": number, "loss": total / total_weight}
+            if average:
+                mean = _averaged(mean, jax.device_get(trainer.params()), number)
             if held_out:
-                scores = watch.finite(trainer.score(held_out.x), "validation scores")
+                score = (
+                    Scorer(mean, model=descent.model, executor=scoring, threads=threads)
+                    if average
+                    else trainer.score
+                )
+                scores = watch.finite(score(held_out.x), "validation scores")
                 found = task.evaluate(scores, held_out.y, held_out.weight)
                 record |= {f"validation_{name}": value for name, value in found.items()}
                 if stopper and stopper.improved(found, number) and number < epochs:
                     stopper.restore = None  # frees the old copy before the new one is made
-                    stopper.restore = trainer.snapshot(present)
+                    stopper.restore, stopper.mean = trainer.snapshot(present), mean
             history.append(record | {"seconds": time.perf_counter() - began})
-            if callback is not None and _call(callback, Epoch(history[-1], trainer, penalty)):
+            if callback is not None and _call(
+                callback, Epoch(history[-1], trainer, penalty, stopper)
+            ):
                 break
             if stopper and number - stopper.marked >= patience:
                 break
@@ -196,26 +216,30 @@ def train(
     best_epoch = stopper.epoch if stopper else len(history)
     if stopper and stopper.restore and best_epoch < len(history):
         stopper.restore()
+        mean = stopper.mean
     else:
         watch.check_last_epoch()
     del stopper
     state = trainer.state()
+    if average:
+        state = state._replace(params=jax.device_put(mean))
     for leaf in jax.tree.leaves(state.params):
         watch.finite(np.asarray(leaf), "parameters")
     return Result(state, history, best_epoch, *choice)
 
 
 class _EarlyStopping:
-    def __init__(self, monitor: str) -> None:
-        self.monitor, self.best, self.epoch = monitor, np.inf, 0
+    def __init__(self, monitor: str, min_gain: float) -> None:
+        self.monitor, self.min_gain, self.best, self.epoch = monitor, min_gain, np.inf, 0
         self.mark, self.marked = np.inf, 0  # the last gain that was worth waiting for
         self.restore: Callable[[], None] | None = None
+        self.mean: Tree = None
 
     def improved(self, found: dict[str, float], epoch: int) -> bool:
         value = found[self.monitor] * (-1 if self.monitor in HIGHER_IS_BETTER else 1)
         if np.isnan(value):  # AUC on one class; the loss still tells
             value = next(iter(found.values()))
-        if value < self.mark - MIN_GAIN * abs(value):
+        if value < self.mark - self.min_gain * abs(value):
             self.mark, self.marked = value, epoch
         if value < self.best:
             self.best, self.epoch = value, epoch
@@ -265,6 +289,16 @@ def _call(callback: Callable[[Epoch], Any], epoch: Epoch) -> bool:
     if (survivor := kept()) is not None:  # the callback kept it: copy now, before training goes on
         _ = survivor.params
     return answer is True or answer is np.True_
+
+
+def _averaged(mean: Tree, params: Tree, epoch: int) -> Tree:
+    """Polynomial-decay averaging: Shamir and Zhang (2013), section 5."""
+    share = (AVERAGING + 1) / (epoch + AVERAGING)
+    return (
+        params
+        if mean is None
+        else jax.tree.map(lambda m, a: np.asarray(m + share * (a - m)), mean, params)
+    )
 
 
 def _as_array(leaf: Any) -> Any:

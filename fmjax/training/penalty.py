@@ -2,8 +2,9 @@
 
 Raising log λ by ε shrinks a row θᵢ by about ε rᵢ θᵢ, where rᵢ = λ/(λ + h·countᵢ) is the share of
 its curvature that is penalty. The validation loss so falls by ε Σ rᵢ ⟨∂loss/∂θᵢ, θᵢ⟩. After each
-epoch log λ takes a step along that sum, measured in its own standard errors, so that a small
-validation set moves it little. Compare Rendle (2012), "Learning recommender systems with adaptive
+epoch log λ takes a step along that sum, measured in its own standard errors: the field's own, and
+the whole table's. A field is also drawn towards its table's mean, so that noise in few validation
+rows cannot carry it far. Compare Rendle (2012), "Learning recommender systems with adaptive
 regularization".
 """
 
@@ -21,11 +22,13 @@ from fmjax.models.interface import Model, Tree, join, split
 from fmjax.rows import Dataset, Rows
 from fmjax.training.loop import Epoch
 
-START_WEIGHTS, START_FACTORS = 10.0, 30.0
+START_WEIGHTS, START_FACTORS = 10.0, 25.0
 FIXED_WEIGHTS, FIXED_FACTORS = 5.0, 10.0  # where there are no rows to learn from
-STEP, MAX_ERRORS = 0.15, 2.0
 BOUNDS = 0.01, 1e4
-ENTRIES = 2**17  # of the validation rows that one step looks at
+STEP = 0.22  # in log λ, for each standard error
+CHANCE, MAX_ERRORS = 0.5, 3.0  # standard errors that are ignored, and the most that count
+WHOLE, PULL = 0.3, 0.15  # the weights of the table's evidence, and of the distance from its mean
+ENTRIES = 2**16  # of the validation rows that one step looks at
 
 
 def starting(model: Model, params: Tree, groups: int, learnt: bool) -> np.ndarray:
@@ -76,24 +79,43 @@ class Learner:
         fields = np.indices(ids.shape)[1] if part.fields is None else part.fields[ids]
         if not isinstance(x, Rows):
             fields = ids
-        effects = self._effects(epoch.gather(ids), values, fields, pad(y[rows], self._size))
+        # A small table is cheaper to pass whole than to gather from on the host.
+        whole = len(self._counts) < ids.size
+        local = epoch.params if whole else epoch.gather(ids)
+        effects = self._effects(
+            local, ids if whole else None, values, fields, pad(y[rows], self._size)
+        )
         l2, groups, counts = self.schedule[-1].copy(), self._groups[ids], self._counts[ids]
         real = weights[:, None] * (values != 0) * (counts > 0)
+        eased = False
         for penalties, (along, squared) in zip(l2, jax.device_get(effects), strict=True):
             curvature = np.vdot(real, squared) / max(real.sum(), 1e-30)
-            own = penalties[groups]
-            gain = (real * along * own / (own + curvature * counts + 1e-30)).ravel()
-            total, squares = (
-                np.bincount(groups.ravel(), g, len(penalties)) for g in (gain, gain**2)
+            own = penalties.astype(np.float32)[groups]
+            gain = (real * along * own / (own + curvature * counts + 1e-30)).astype(np.float64)
+            each = _evidence(
+                *(np.bincount(groups.ravel(), g.ravel(), len(penalties)) for g in (gain, gain**2))
             )
-            errors = np.nan_to_num(total / np.sqrt(squares + 1e-300)).clip(-MAX_ERRORS, MAX_ERRORS)
-            penalties[:] = np.clip(penalties * np.exp(STEP * errors), *BOUNDS)
+            whole = _evidence(gain.sum(), np.sum(gain.sum(1) ** 2))
+            apart = np.log(penalties) - np.log(penalties).mean()
+            step = each + WHOLE * whole - PULL * apart
+            eased |= bool(whole <= -MAX_ERRORS and penalties.min() > BOUNDS[0])
+            penalties[:] = np.clip(penalties * np.exp(STEP * step), *BOUNDS)
+        if eased:  # the factors may be about to leave zero, where the loss is flat
+            epoch.wait()
         self.schedule.append(l2)
         epoch.set_l2(per_feature(self._model, l2, self._groups))
 
 
+def _evidence(total: Any, squares: Any) -> Any:
+    """A sum in standard errors, less what chance often gives, and within bounds."""
+    errors = np.nan_to_num(total / np.sqrt(squares + 1e-300))
+    return np.sign(errors) * np.clip(abs(errors) - CHANCE, 0, MAX_ERRORS)
+
+
 @partial(jax.jit, static_argnums=(0, 1))
-def _effects(model: Model, loss: Loss, local: Tree, x: Array, fields: Array, y: Array) -> Any:
+def _effects(
+    model: Model, loss: Loss, params: Tree, ids: Array | None, x: Array, fields: Array, y: Array
+) -> Any:
     """For each table and entry: ⟨∂loss/∂θ, θ⟩, and the mean square of ∂loss/∂θ."""
 
     def one(params: Tree, x: Array, fields: Array, y: Array) -> Any:
@@ -105,4 +127,5 @@ def _effects(model: Model, loss: Loss, local: Tree, x: Array, fields: Array, y: 
         ]
 
     axes = jax.tree.map(lambda table: 0 if table else None, model.tables)
+    local = params if ids is None else model.gather(params, ids)
     return jax.vmap(one, (axes, 0, 0, 0))(local, x, fields, y)

@@ -44,9 +44,7 @@ def print_problem(problem: Problem) -> None:
     print_table([*columns[:MAX_LISTED], *rest, (target.column, target.describe())])
     for name, count in problem.unmatched.items():
         if count:
-            print(
-                printable(f"{name}: {count:,} rows match no key, and are kept without its columns")
-            )
+            print(printable(f"{name}: {count:,} rows match no key, and get blanks"))
     sys.stdout.flush()
 
 
@@ -67,9 +65,8 @@ def print_unseen(shares: dict[str, float], where: str) -> None:
 def print_run(metrics: dict[str, Any], folder: Path | None) -> None:
     refit = ", then refitted on all rows" * metrics["refitted"]
     print(f"executor: {metrics['executor']} ({metrics['executor_reason']})")
-    print(
-        f"kept epoch {metrics['best_epoch']} of {metrics['epochs']}{refit}; {metrics['seconds']:.1f} s"
-    )
+    kept = f"kept epoch {metrics['best_epoch']} of {metrics['epochs']}"
+    print(f"{kept}{refit}; {metrics['seconds']:.1f} s")
     print_metrics({split: metrics[split] for split in metrics["baseline"]}, metrics["baseline"])
     print_unseen(metrics["unseen"].get("test", {}), "test rows")
     if folder is not None:

@@ -8,17 +8,19 @@ import numpy as np
 
 from fmjax.config import Config
 from fmjax.data.encoder import TableEncoder
-from fmjax.data.examples import Examples, held_out
+from fmjax.data.examples import Examples, assign_folds, held_out
 from fmjax.data.sides import Side
 from fmjax.data.sparse import Sparse, SparseEncoder
 from fmjax.data.target import Target
 from fmjax.fitted.model import Fitted, as_sparse, encode
 from fmjax.fitted.record import Encoder
 from fmjax.rows import Dataset, Rows
+from fmjax.training.folds import FOLDS
 from fmjax.training.memory import check_fits
 
 MIN_ROWS_TO_HOLD_OUT = 40
 MAX_HELD_OUT = 50_000  # rows, by default
+FOLDED_ROWS, FOLDED_FEATURES = 10_000, 100_000  # up to here, every row validates in its turn
 REFIT_ENTRIES = 10_000_000  # up to here, data is small
 
 
@@ -30,6 +32,7 @@ class Problem:
         mask: those of them that are held out for validation, if any are.
         given: validation rows that the user gave.
         unmatched: for each side table, the number of rows with no key in it.
+        folds: the fold of each row, if they are few and the split is ours to choose.
         origin: when going on from a model, the old feature that each one copies, or −1.
     """
 
@@ -39,6 +42,7 @@ class Problem:
     mask: np.ndarray | None
     given: Dataset | None
     unmatched: dict[str, int]
+    folds: np.ndarray | None = None
     origin: np.ndarray | None = None
 
     @cached_property
@@ -98,16 +102,20 @@ def prepare(
 
     x, unseen = encode(encoder, source)
     everything = Dataset(x, target.encode(train.y), train.weight)
-    given = mask = None
+    given = mask = folds = None
     if validation is not None:
         given = Dataset(
             encode(encoder, validation.x).x, target.encode(validation.y), validation.weight
         )
     elif fraction := _validation_fraction(config, len(train), hold_out):
-        mask = held_out(source, fraction, data, 1, everything.y if target.classes else None)
+        classes = everything.y if target.classes else None
+        mask = held_out(source, fraction, data, 1, classes)
         mask = mask if 0 < mask.sum() < len(mask) else None
+        small = len(train) <= FOLDED_ROWS and encoder.features <= FOLDED_FEATURES
+        if small and data.split == "random" and data.validation_fraction is None:
+            folds = assign_folds(source, FOLDS, data, classes)
     unmatched = {name: count for name, count in unseen.items() if name.endswith("(side table)")}
-    return Problem(encoder, target, everything, mask, given, unmatched, origin)
+    return Problem(encoder, target, everything, mask, given, unmatched, folds, origin)
 
 
 def _validation_fraction(config: Config, rows: int, hold_out: bool) -> float:

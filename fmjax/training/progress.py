@@ -1,5 +1,6 @@
 """The progress bar."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,8 +9,8 @@ Report = Callable[[float, dict[str, float]], None]  # (epochs done, the last epo
 
 @contextmanager
 def progress_bar(epochs: int, shown: bool) -> Iterator[Report]:
-    """A bar on standard error, or in a notebook's output, that goes away when training ends."""
-    if not shown:
+    """A bar on a terminal, or in a notebook's output, that goes away when training ends."""
+    if not shown or not (sys.stderr.isatty() or "ipykernel" in sys.modules):
         yield lambda done, record: None
         return
     from rich.console import Console

@@ -1,0 +1,115 @@
+"""The peers' side of each case. It runs in the peers' own environment."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from timing import log_loss, serve, timed
+from workloads import Workload, dense_rows
+
+CORES = len(os.sched_getaffinity(0))
+XLEARN = """
+import json, sys, xlearn
+sys.path.insert(0, {here!r})
+from timing import peak_gb
+model = xlearn.create_{kind}()
+model.setTrain({train!r})
+if {test!r}: model.setValidate({test!r})
+model.disableEarlyStop(); model.disableNorm()
+if not {binary}: model.setNoBin()
+model.fit({settings}, {out!r})
+print("peak", peak_gb())
+"""
+
+
+def _xlearn(work: Workload, kind: str, test: bool, binary: bool, **settings: float) -> dict:
+    """Without row normalisation and with a small rate, where it is most accurate."""
+    settings = {"task": "binary", "opt": "adagrad", "lr": 0.02, "lambda": 2e-5} | settings
+    code = XLEARN.format(
+        here=str(Path(__file__).parent),
+        kind=kind,
+        train=work.text("train", kind == "ffm"),
+        test=work.text("test", kind == "ffm") if test else "",
+        binary=binary,
+        settings=settings | {"nthread": CORES, "init": 0.1},
+        out=f"{work.stem}.model",
+    )
+    began, environment = time.perf_counter(), {"USER": "benchmark"} | os.environ
+    text = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    whole, text = time.perf_counter() - began, re.sub(r"\x1b\[\d+m", "", text)
+    epochs = np.array([row.split() for row in re.findall(r"% +\] +(.*)", text)], float)
+    return {
+        "whole": whole,
+        "epochs": epochs,
+        "parse": float(re.search(r"reading problem: ([\d.]+)", text)[1]),
+        "peak_gb": float(text.split()[-1]),
+    }
+
+
+def xlearn_epoch(work: Workload, rank: int = 16, model: str = "fm", **_: object) -> dict:
+    found = _xlearn(work, model, False, True, k=rank, epoch=4)
+    return {"seconds": float(np.median(found["epochs"][:, -1])), "peak_gb": found["peak_gb"]}
+
+
+def xlearn_converge(work: Workload) -> dict:
+    """Its best test log loss over three rates, and the training time until then."""
+    runs = [_xlearn(work, "fm", True, True, k=16, epoch=4, lr=lr) for lr in (0.01, 0.02, 0.05)]
+    epochs = min((run["epochs"] for run in runs), key=lambda e: e[:, 2].min())
+    best = epochs[:, 2].argmin()
+    return {"seconds": (best + 1) * xlearn_epoch(work)["seconds"], "log_loss": epochs[best, 2]}
+
+
+def xlearn_parse(work: Workload) -> dict:
+    return {"seconds": _xlearn(work, "fm", False, False, k=4, epoch=1)["parse"], "peak_gb": None}
+
+
+def xlearn_command(work: Workload, epochs: int) -> dict:
+    found = _xlearn(work, "fm", False, False, k=16, epoch=epochs)
+    return {"seconds": found["whole"], "peak_gb": found["peak_gb"]}
+
+
+def _modern_fm(rank: int = 16, epochs: int = 1, optimizer: str = "adagrad"):
+    from modern_fm import FMClassifier
+
+    rate = {"adagrad": 0.02, "adam": 0.001}[optimizer]
+    return FMClassifier(
+        rank, optimizer=optimizer, learning_rate=rate, max_iter=epochs, random_state=0
+    )
+
+
+def modern_fm_fit(work: Workload, **options: object) -> dict:
+    (x, y, x_test, y_test), model = work.matrices(), _modern_fm(**options)
+    found = timed(lambda: model.fit(x, y))
+    return found | {"log_loss": log_loss(model.predict_proba(x_test)[:, 1], y_test)}
+
+
+def modern_fm_score(work: Workload, first: int | None = None) -> dict:
+    x, y, *_ = work.matrices()
+    model, part = _modern_fm().fit(x[:10_000], y[:10_000]), x[:first]
+    return timed(lambda: model.predict_proba(part))
+
+
+def torch_dense(rows: int, features: int, batch_size: int) -> dict:
+    import torch
+
+    x, y = map(torch.from_numpy, dense_rows(rows, features))
+    w0, w, v = params = [torch.zeros(()), torch.zeros(features), 0.01 * torch.randn(features, 16)]
+    optimizer = torch.optim.Adagrad([p.requires_grad_() for p in params], 0.01)
+
+    def epoch() -> None:
+        for at in torch.randperm(rows).split(batch_size):
+            batch = x.index_select(0, at)
+            scores = w0 + batch @ w + ((batch @ v) ** 2 - batch**2 @ v**2).sum(1) / 2
+            optimizer.zero_grad()
+            (((scores - y[at]) ** 2).sum() / 2).backward()
+            optimizer.step()
+
+    return timed(epoch)
+
+
+if __name__ == "__main__":
+    serve(globals())
