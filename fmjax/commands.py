@@ -70,7 +70,7 @@ def _predictions(model: Fitted, x: Any) -> dict[str, Any]:
     score, probability, label = model.outputs(x, "score", "probability", "label").values()
     if model.target.task == "binary":
         return {"probability": probability[:, 1], "score": score, "label": label}
-    columns = {}
+    columns: dict[str, Any] = {}
     for kind, values in [("probability", probability), ("score", score)]:
         columns |= {f"{kind}_{c}": values[:, i] for i, c in enumerate(model.target.classes)}
     return columns | {"label": label}

@@ -158,7 +158,7 @@ class _Estimator(BaseEstimator):
     def _adopt(self, fitted: Fitted, names: list[str] | None) -> Self:
         self.model_ = fitted
         self.n_features_in_ = fitted.encoder.features if names is None else len(names)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if names and not all(map(str.isdecimal, names)):
             self.feature_names_in_ = np.array(names, object)
         if fitted.target.classes:

@@ -6,6 +6,7 @@ JAX clamps, wraps or truncates a bad id without a word, so every `Rows` is check
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +17,6 @@ from numpy.typing import ArrayLike
 from fmjax.errors import InputError
 
 MAX_FEATURES = 2**31 - 1
-FEW_ROWS = 8  # up to this many, looking for columns costs more than it saves
 
 
 class Batch(NamedTuple):
@@ -108,12 +108,15 @@ class Rows:
     ) -> Rows:
         """From CSR arrays: row r has the entries `starts[r]:starts[r + 1]`, in any order."""
         _check_size(features)
+        if len(starts) == 2 and _one_sound_row(ids, values, starts, features):
+            x = None if values is None else values.astype(np.float32)
+            return cls(ids.astype(np.int32), x, starts.astype(np.int64), features)
         lengths = np.diff(starts)
         if starts[0] != 0 or starts[-1] != len(ids) or (lengths < 0).any():
             raise InputError("row starts must rise from 0 to the number of entries")
         if values is not None and len(values) == len(ids) and (values == 1).all():
             values = None
-        if len(ids) and len(lengths) > FEW_ROWS and (lengths == lengths[0]).all():
+        if len(ids) and (lengths == lengths[0]).all():
             shape = len(lengths), -1
             x = None if values is None else values.reshape(shape)
             return cls.from_ids(ids.reshape(shape), x, features=features)
@@ -245,6 +248,15 @@ def column_ranges(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     wide, rest = ids[: rows // 64 * 64].reshape(-1, 64 * width), ids[-64:]
     low = np.minimum(wide.min(0).reshape(64, width), rest).min(0)
     return low, np.maximum(wide.max(0).reshape(64, width), rest).max(0)
+
+
+def _one_sound_row(ids: Any, values: Any, starts: Any, features: int) -> bool:
+    """Serving scores one row at a time, and plain Python checks that sooner than NumPy."""
+    if ids.size > 200 or starts.tolist() != [0, ids.size]:
+        return False
+    found = [-1, *ids.tolist(), features]
+    finite = values is None or (values.shape == ids.shape and sum(map(abs, values.tolist())) < 1e38)
+    return finite and all(map(operator.lt, found, found[1:]))
 
 
 def _check_size(features: int) -> None:

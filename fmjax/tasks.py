@@ -52,7 +52,7 @@ def _column(values: Any, name: str, rows: int, low: float, high: float) -> np.nd
 
 
 def sigmoid(scores: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-np.maximum(scores, -700, dtype=np.float64)))
+    return 1.0 / (1.0 + np.exp(np.minimum(-scores.astype(np.float64, copy=False), 700.0)))
 
 
 def softmax(scores: np.ndarray) -> np.ndarray:

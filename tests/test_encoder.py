@@ -76,6 +76,7 @@ def test_one_id_in_any_type_is_one_category_and_long_ids_stay_apart():
 def test_letter_case_is_ignored_unless_it_tells_ids_apart():
     words = fitted({"city": ["Paris", "PARIS", "Paris", "Rome"]})
     assert features(words, {"City": ["paris", "ROME"]}) == [{"city=Paris": 1}, {"city=Rome": 1}]
+    assert fitted({"city": ["São Paulo", "Sa\u0303o\u00a0Paulo", "Rome"]}).features == 2
     assert fitted({"video": ["aB3", "Ab3", "aB3"]}).features == 2
 
 

@@ -20,21 +20,21 @@ model = xlearn.create_{kind}()
 model.setTrain({train!r})
 if {test!r}: model.setValidate({test!r})
 model.disableEarlyStop(); model.disableNorm()
-if not {binary}: model.setNoBin()
 model.fit({settings}, {out!r})
 print("peak", peak_gb())
 """
 
 
-def _xlearn(work: Workload, kind: str, test: bool, binary: bool, **settings: float) -> dict:
+def _xlearn(work: Workload, kind: str, test: bool, cached: bool, **settings: float) -> dict:
     """Without row normalisation and with a small rate, where it is most accurate."""
     settings = {"task": "binary", "opt": "adagrad", "lr": 0.02, "lambda": 2e-5} | settings
+    if not cached:  # it keeps the rows that it has parsed beside the file
+        Path(work.text() + ".bin").unlink(missing_ok=True)
     code = XLEARN.format(
         here=str(Path(__file__).parent),
         kind=kind,
         train=work.text("train", kind == "ffm"),
         test=work.text("test", kind == "ffm") if test else "",
-        binary=binary,
         settings=settings | {"nthread": CORES, "init": 0.1},
         out=f"{work.stem}.model",
     )

@@ -1,4 +1,4 @@
-"""Synthetic rows for the benchmark, written once to a scratch folder. It needs only NumPy and SciPy."""
+"""Synthetic rows for the benchmark, written once to a scratch folder."""
 
 from pathlib import Path
 

@@ -140,7 +140,8 @@ def _as_table(layout: Layout, table: Any, first: int) -> Table:
         for column in columns:
             if len(empty):
                 lengths = pc.binary_length(pc.utf8_trim_whitespace(column.dictionary))
-                empty = empty[np.from_dlpack(lengths)[np.from_dlpack(column.indices)[empty]] == 0]
+                codes: Any = np.from_dlpack(column.indices)
+                empty = empty[np.from_dlpack(lengths)[codes[empty]] == 0]
         if len(empty):
             kept = np.delete(np.arange(table.num_rows), empty)
             columns = [c.take(kept).dictionary_decode().dictionary_encode() for c in columns]

@@ -182,8 +182,10 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
 
     def _aligned(self, table: Table) -> Table:
         """Columns go by position only where one side has no names."""
+        if table.names == self.inputs:
+            return table
         unnamed = all(map(str.isdecimal, self.inputs))
-        if table.names == self.inputs or not (table.positional or unnamed):
+        if not (table.positional or unnamed):
             return table
         if table.text and table.positional and unnamed:  # its reader has placed the columns
             return table

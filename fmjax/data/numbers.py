@@ -106,7 +106,7 @@ class Numbers:
             first += c.size
         table = np.array(spans).reshape(-1, 6)
         self._starts, self._origin, self._slope = map(np.ascontiguousarray, table.T[:3])
-        self._ids, self._total = table[:, 3:5].astype(np.int32), table[:, 5].astype(np.float32)
+        self._ids, self._total = table[:, 3:5].astype(np.int32), table[:, 5].copy()
         self._bounds = np.cumsum([0, *(len(c.knots) for c in curves)])
         self._keys = np.repeat(np.arange(len(curves)), np.diff(self._bounds)).astype(complex)
         self._keys.imag = self._starts
@@ -116,16 +116,15 @@ class Numbers:
         step, count = max(1, CELLS // self._count), self._count
         ids[:, :count] = self._own_ids
         for first in range(0, len(x), step):
-            part, out = x[first : first + step], values[first : first + step]
+            part, out = x[first : first + step].astype(float), values[first : first + step]
             scaled = (part - self._centre) / self._scale
-            np.fmax(np.minimum(scaled, CLIP), -CLIP, out=out[:, :count], casting="unsafe")
-            missing = np.isnan(part)
-            out[:, :count][missing] = 0
+            scaled[np.isnan(scaled)] = 0.0
+            out[:, :count] = np.maximum(np.minimum(scaled, CLIP), -CLIP)
             if self.width > count:
-                part = part.take(self._curved, 1)
-                span = self._spans(np.fmin(part, np.inf, dtype=np.float64))
+                part = part if len(self._curved) == count else part.take(self._curved, 1)
+                span = self._spans(np.fmin(part, np.inf))
                 t = (part - self._origin.take(span)) * self._slope.take(span)
-                t = np.minimum(np.fmax(t, 0), 1)
+                t = np.minimum(np.fmax(t, 0.0), 1.0)
                 out[:, count : self.width : 2] = self._total.take(span) - t
                 out[:, count + 1 : self.width : 2] = t
                 pairs = self._ids.take(span, 0).reshape(len(part), -1)

@@ -59,7 +59,7 @@ def _float(text: Any, at: Any) -> Any:
         start = at + U(1 + (negative or text[at + U(1)] == PLUS))
         power, at = _integer(text, start)
         digits *= at > start
-        size = 999 if at - start > U(9) else np.int64(min(power, U(999)))
+        size = 999 if at - start > U(9) else int(np.int64(min(power, U(999))))
         exponent += -size if negative else size
     if not digits or not _ends_token(text[at]):
         return np.nan, at

@@ -54,7 +54,7 @@ def read(name: Any, reading: Reading, wanted: Collection[str], buckets: int | No
     with open_text(path, reading.encoding) as text:
         head = list(islice(text, HEAD))
     if any("\0" in line for line in head):
-        raise InputError(f'{path} is not {reading.encoding} text; try data.encoding="utf-16"')
+        raise InputError(f'{path} holds zero bytes; if it is UTF-16, set data.encoding="utf-16"')
     from fmjax.data.sparse_text import looks_sparse, read_sparse
 
     if reading.separator is None and looks_sparse(head):

@@ -9,6 +9,7 @@ import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -105,7 +106,7 @@ class Column:
         except BadValue as bad:
             raise self.error(*bad.args) from None
 
-    def error(self, index: int, cause: str) -> InputError:
+    def error(self, index: Any, cause: str) -> InputError:
         """An error at the first row that holds value number `index`."""
         row = index if self.codes is None else np.argmax(self.codes == index)
         value = self.values[index]
@@ -200,7 +201,12 @@ def fold(name: str) -> str:
 
 
 def positions(count: int) -> list[str]:
-    return [str(i) for i in range(count)]
+    return list(_positions(count))
+
+
+@lru_cache(maxsize=8)
+def _positions(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
 
 
 def arrow_parts(array: Any) -> tuple[Any, Any]:

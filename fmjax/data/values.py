@@ -1,6 +1,7 @@
 """What one cell means, whether it came from a file, a frame or a dict."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -12,7 +13,7 @@ MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "?",
 LISTS = (list, tuple, set, frozenset, np.ndarray)
 
 _WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,]0{1,2}|(-?(?:0|[1-9]\d*))\.0+")
-_ORNAMENTS = str.maketrans("−(", "--", ")$€£¥%'’ \u00a0\u202f")
+_ORNAMENTS = str.maketrans("−(", "--", ")$€£¥%'’ ")
 _WITH_DECIMAL = {
     ".": re.compile(r"[-+]?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?([eE][-+]?\d+)?"),
     ",": re.compile(r"[-+]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?([eE][-+]?\d+)?"),
@@ -31,6 +32,8 @@ def token(value: Any) -> str:
     """A value as a category's name. 7, 7.0 and "7" are one, "007" is another; "" is missing."""
     if isinstance(value, str):
         text = value.strip()
+        if not text.isascii():
+            text = unicodedata.normalize("NFC", text).replace("\u00a0", " ")
         whole = _WHOLE.fullmatch(text) if text[-1:] == "0" else None
         return whole[1] or whole[2] if whole else text
     if isinstance(value, bool | np.bool_):
@@ -65,7 +68,7 @@ def to_floats(values: Sequence[Any], decimal: str | None) -> tuple[np.ndarray, n
                 return floats, words, decimal
         except (TypeError, ValueError, OverflowError):
             pass
-    texts = {i: v.translate(_ORNAMENTS).strip() for i, v in enumerate(values) if isinstance(v, str)}
+    texts = {i: _bare(v) for i, v in enumerate(values) if isinstance(v, str)}
     fits = [{m for m, form in _WITH_DECIMAL.items() if form.fullmatch(t)} for t in texts.values()]
     shown = {mark for marks in fits if len(marks) == 1 for mark in marks}
     if len(shown) == 1 and not (shown == {","} and decimal == "."):
@@ -85,6 +88,12 @@ def to_floats(values: Sequence[Any], decimal: str | None) -> tuple[np.ndarray, n
         except (TypeError, ValueError, OverflowError):
             words[i] = True
     return floats, words, decimal
+
+
+def _bare(text: str) -> str:
+    """A number without its currency, spacing, or an accountant's way with the minus."""
+    text = unicodedata.normalize("NFKC", text).translate(_ORNAMENTS).strip()
+    return "-" + text[:-1] if text.endswith("-") else text
 
 
 def looks_like_date(value: Any) -> bool:
@@ -124,7 +133,8 @@ def _iso_or_seconds(text: str, preferred: str | None) -> datetime | None:
     if preferred and _fitting(text, [preferred]):
         return None
     try:
-        if len(text) != 8 and text.replace(".", "", 1).isdigit():  # eight digits spell a day
+        # Eight digits spell a day, and fewer may be a spreadsheet's count of days.
+        if len(text.partition(".")[0]) > 8 and text.replace(".", "", 1).isdigit():
             seconds = float(text)
             return datetime(1970, 1, 1) + timedelta(
                 seconds=seconds / (1e3 if seconds > 1e11 else 1)

@@ -107,7 +107,7 @@ def split_custom(
     """Names and tables are overrides; anything else is the user's code."""
     given = {"model": model, "loss": loss, "optimizer": optimizer}
     named = {key: value for key, value in given.items() if isinstance(value, str | dict)}
-    custom = Custom(*(None if key in named else value for key, value in given.items()), callback)
+    custom = Custom(callback=callback, **{key: given[key] for key in given.keys() - named})
     if isinstance(model, str):
         named["model"] = {"name": model}
     return custom, named | overrides
@@ -128,14 +128,19 @@ def solve(
     trained = time.perf_counter()
     model = found.model
     model.record.headerless = model.record.headerless or inputs.headerless
-    results = {"validation": found.validation, "test": inputs.test and model.evaluate(inputs.test)}
-    results = {split: result for split, result in results.items() if result}
-    results = results or {"train": model.evaluate(inputs.train)}
+    results = {"validation": found.validation} if found.validation else {}
+    if inputs.test:
+        results["test"] = model.evaluate(inputs.test)
+    if not results:  # for want of better, a sample of the training rows
+        every = -(-len(inputs.train) // 100_000)
+        results = {
+            "train": model.evaluate(inputs.train.take(np.arange(0, len(inputs.train), every)))
+        }
     metrics: dict[str, Any] = {split: result["metrics"] for split, result in results.items()}
     for key in ("baseline", "unseen", "calibration"):
         metrics[key] = {split: result[key] for split, result in results.items() if key in result}
     metrics |= {
-        "rows": {"train": len(inputs.train)} | {s: result["rows"] for s, result in results.items()},
+        "rows": {s: result["rows"] for s, result in results.items()} | {"train": len(inputs.train)},
         "unmatched": problem.unmatched,
         "task": model.target.task,
         "features": model.encoder.features,

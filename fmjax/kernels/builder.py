@@ -5,8 +5,10 @@ Running a skeleton emits LLVM code, much as running a function under `jax.jit` e
 
 from __future__ import annotations
 
+import ctypes
 import math
 import platform
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partialmethod
@@ -279,16 +281,27 @@ class Compiled:
 
     def __init__(self, function: Any, names: list[str], literals: np.ndarray) -> None:
         self._function, self._names, self._literals = function, names, literals
+        self._first = address(literals)
 
     def bind(self, **arguments: Any) -> Callable[[int], None]:
-        """The kernel on these arguments, as a function of the thread's number."""
-        leaves = jax.tree.leaves([self._literals, *(arguments[name] for name in self._names)])
-        words = np.array([a if isinstance(a, int) else a.ctypes.data for a in leaves], np.int64)
+        """The kernel on these arguments, as a function of the thread's number.
+
+        An array that outlives the call may be given as its `address`.
+        """
+        leaves = jax.tree.leaves([arguments[name] for name in self._names])
+        words = array("q", [self._first, *[a if type(a) is int else address(a) for a in leaves]])
 
         def run(thread: int, _alive: Any = leaves) -> None:
-            self._function(words.ctypes.data, thread)
+            self._function(words.buffer_info()[0], thread)
 
         return run
+
+
+def address(x: np.ndarray) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(x))  # four times as fast, where it works
+    except (TypeError, ValueError):
+        return x.ctypes.data
 
 
 def is_x86() -> bool:

@@ -1,7 +1,8 @@
 """Where the fused loops keep things: tables in memory, and features among threads."""
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -52,7 +53,8 @@ def separate(rows: int, like: Tree) -> Tree:
     return jax.tree.map(lambda leaf: records(rows, leaf), like)
 
 
-class Parts(NamedTuple):
+@dataclass(frozen=True)
+class Parts:
     """Rows cut at fixed feature ids into parts. A thread owns some parts, and so their features.
 
     Attributes:

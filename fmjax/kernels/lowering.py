@@ -94,7 +94,7 @@ SHAPES: dict[str, Callable[[np.ndarray, dict[str, Any], tuple[int, ...]], np.nda
         *map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * at.ndim)
     ],
     "broadcast_in_dim": lambda at, p, shape: np.broadcast_to(
-        np.expand_dims(at, [i for i in range(len(shape)) if i not in p["broadcast_dimensions"]]),
+        np.expand_dims(at, tuple(set(range(len(shape))) - set(p["broadcast_dimensions"]))),
         shape,
     ),
 }

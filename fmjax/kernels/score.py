@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from fmjax.kernels import layout
-from fmjax.kernels.builder import Compiled, Kernel, Tree, Variable
+from fmjax.kernels.builder import Compiled, Kernel, Tree, Variable, address
 from fmjax.kernels.lowering import trace
 from fmjax.kernels.threads import run_on
 from fmjax.rows import Rows
@@ -33,7 +33,10 @@ class FusedScore:
         self._f, self._threads = f, threads
         self._tables = {"shared": jax.tree.map(lambda a: a[None], shared), "rows": rows}
         leaves = jax.tree.leaves(self._tables)
-        self._key = f, *((a.shape[1:], a.strides[0], a.dtype) for a in leaves)
+        self._key = f, str([(a.shape[1:], a.strides[0], a.dtype.char) for a in leaves])
+        self._addresses = {
+            k: list(map(address, jax.tree.leaves(t))) for k, t in self._tables.items()
+        }
 
     def __call__(self, data: Rows) -> np.ndarray:
         parts = layout.whole(data)
@@ -45,7 +48,7 @@ class FusedScore:
         threads = max(1, min(self._threads, data.ids.size // ENTRIES_PER_THREAD))
         work = kernel.bind(
             **layout.Entries.arguments(data, parts),
-            **self._tables,
+            **self._addresses,
             scores=scores,
             length=len(data),
             threads=threads,

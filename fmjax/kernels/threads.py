@@ -50,6 +50,8 @@ class Barrier:
 
 def run_on(threads: int, work: Callable[[int], None], stop: np.ndarray | None = None) -> None:
     """Call `work(0)` … `work(threads - 1)` at once. `stop` is the run's `signals`."""
+    if threads == 1:
+        return work(0)
     started = []
     try:
         for number in range(1, threads):

@@ -136,7 +136,7 @@ def _check(
         # Entries with a gradient first: most of an embedding table has none.
         at = np.argsort(rng.random(len(a)) + (a == 0))[:MAX_DIFFERENCES]
         numeric = np.array([difference(index, i) for i in at])
-        scale = max(abs(h).max(initial=1e-300), abs(a).max(initial=0))
+        scale = float(np.abs([h, a]).max(initial=1e-300))
         noisy = max(scale, 1e-3 * abs(float(value)), 1e-6)  # differences cannot see below this
         errors: list[Any] = [
             float(abs(gap).max(initial=0) / size)

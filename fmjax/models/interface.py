@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -76,13 +76,13 @@ def pooled_score(tables: Tree, pool: Pool) -> Score:
     def score(params: Tree, x: Array, fields: Array) -> Array:
         shared, rows = split(tables, params)
 
-        def total(degree: int, terms: Tree) -> Tree:
-            return jax.tree.map(
-                lambda t: jnp.tensordot(x**degree, t, 1, precision="highest"), terms
-            )
+        def total(degree: int, terms: Array) -> Array:
+            if terms.ndim == 1:  # XLA fuses such sums into one pass over x, but not products
+                return jnp.sum(x**degree * terms)
+            return jnp.tensordot(x**degree, terms, 1, precision="highest")
 
-        terms = jax.vmap(pool.term)(rows)
-        return pool.head(shared, tuple(total(d, t) for d, t in enumerate(terms, 1)))
+        terms = enumerate(jax.vmap(pool.term)(rows), 1)
+        return pool.head(shared, tuple(jax.tree.map(partial(total, d), t) for d, t in terms))
 
     return score
 

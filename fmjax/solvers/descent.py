@@ -147,11 +147,12 @@ class Descent:
         """One update from a batch, which may come as a list of blocks of different widths."""
         blocks = [complete(b) for b in ([batch] if isinstance(batch, Batch) else batch)]
         losses, shared, rows = zip(*(self._gradient(state.params, b) for b in blocks), strict=True)
+        loss: Any = sum(losses)
         grad_shared = jax.tree.map(lambda *gs: sum(gs), *shared)
         if blocks[0].ids is None:
-            weight = sum(block.weight.sum() for block in blocks)
+            weight: Any = sum(block.weight.sum() for block in blocks)
             grad_rows = jax.tree.map(lambda *gs: sum(gs), *rows)
-            return self.update(state, grad_shared, grad_rows, weight), sum(losses)
+            return self.update(state, grad_shared, grad_rows, weight), loss
 
         features = len(state.owner)
         ids = _entries(*(b.ids for b in blocks))
@@ -161,7 +162,7 @@ class Descent:
         marks = self.analyse(state.params)
         if marks.obstacle:
             totals = jax.tree.map(lambda g: jax.ops.segment_sum(g, ids, features), per_entry)
-            return self.update(state, grad_shared, *totals), sum(losses)
+            return self.update(state, grad_shared, *totals), loss
 
         # Of the entries that hold a feature, one wins this write, and collects for them all.
         entry = jnp.arange(len(ids), dtype=jnp.int32)
@@ -178,7 +179,7 @@ class Descent:
             state[:2],
             new[:2],
         )
-        return State(*written, state.penalty, owner), sum(losses)
+        return State._make([*written, state.penalty, owner]), loss
 
     def by_row(self, row_state: Tree) -> State:
         """A `State` of flags: True for the leaves that have a row for each feature."""

@@ -72,7 +72,7 @@ class Descender:
         self.groups = np.tile(self.problem.encoder.groups, copies)
         if self.earlier:
             counts += np.where(self._copied, self._grown(self.earlier.counts), 0)
-        rows = len(data.y) if data.weight is None else np.count_nonzero(data.weight)
+        rows = len(data.y) if data.weight is None else int(np.count_nonzero(data.weight))
         # With only a bias to learn, which starts at its best value, batches would only add noise.
         batch_size = s.batch_size or (default_batch_size(rows // copies) if counts.any() else rows)
         batch_size *= copies

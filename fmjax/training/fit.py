@@ -13,6 +13,7 @@ from fmjax.fitted.record import Record
 from fmjax.models import catalog
 from fmjax.training.descend import Custom, Descender
 from fmjax.training.folds import side_by_side
+from fmjax.training.loop import Result
 from fmjax.training.problem import Problem
 
 
@@ -59,7 +60,7 @@ def fit(
     if held is not None:
         scores = Scorer(result.params, model=model, threads=config.train.threads)(held.x)
         validation = measure(problem.target, baseline, scores, held)
-    first = result._replace(state=None)
+    first = Result._make([None, *result[1:]])  # frees the parameters before a refit
     if refitted:
         del result, state
         result, state = solver.run(problem.everything, None, first.best_epoch)

@@ -79,4 +79,6 @@ def print_evaluation(found: dict[str, Any]) -> None:
     print("calibration, from low predictions to high")
     print_table([list(found["calibration"][0]), *(list(b.values()) for b in found["calibration"])])
     print("share of rows with an unseen value")
-    print_table([(name, f"{share:.2%}") for name, share in found["unseen"].items()] or [["none"]])
+    print_table(
+        [(name, f"{share:.2%}") for name, share in found["unseen"].items()] or [("-", "none")]
+    )

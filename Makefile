@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+.PHONY: run test lint
+
+run: $(VENV)/.installed
+	$(VENV)/bin/fmjax run configs/flights.toml
+
+test: $(VENV)/.installed-dev
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4
+
+lint: $(VENV)/.installed-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+$(VENV)/bin/pip:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fmjax needs Python 3.11 or later")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install -q -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install -q -e '.[dev]'
+	touch $@ $(VENV)/.installed

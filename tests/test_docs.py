@@ -1,0 +1,37 @@
+"""Each page's `python` and `sh` examples run, in order, in a scratch folder."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from fmjax.config import DataConfig, ModelConfig, TrainConfig
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_examples_run_and_the_links_lead_somewhere(page, command):
+    text, names = page.read_text(), {"__name__": "example"}
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        elif language == "sh":
+            for line in code.splitlines():
+                program, *arguments = shlex.split(line, comments=True)
+                assert program == "fmjax"
+                command("", *arguments)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_key_is_documented():
+    text = (ROOT / "docs/config.md").read_text()
+    for table in (DataConfig, ModelConfig, TrainConfig):
+        assert [key for key in table.__struct_fields__ if f"`{key}`" not in text] == []
