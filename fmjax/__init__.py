@@ -16,6 +16,9 @@ _HOMES = {
     "models.checking": "GradientError check_gradients",
     "models.interface": "Model Pool",
     "models.modules": "DenseFM FieldEmbedding FieldFM FieldLinear Interaction",
+    "models.neural": "DeepFM NFM",
+    "models.custom": "make_model",
+    "models.catalog": "get_model",
     "solvers.descent": "optax_solver",
     "solvers.ftrl": "ftrl",
     "executors.choice": "Scorer",
@@ -25,6 +28,8 @@ _HOMES = {
     "training.loop": "train",
     "estimators": "FMClassifier FMRegressor",
     "experiment.running": "Run run",
+    "experiment.sweeping": "Sweep sweep",
+    "experiment.comparing": "compare",
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}
 __all__ = ["losses", "metrics", *_MODULES]

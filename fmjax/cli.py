@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from fmjax import __version__
 from fmjax.errors import DivergenceError, InputError
+from fmjax.markup import printable
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,6 +47,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--validation", metavar="FILE", help="for early stopping; else rows are held out")
     add("--from", dest="start", metavar="MODEL", help="go on training this model")
     writes_folder(add)
+
+    add = command("sweep", "search a config's [sweep] table; run it again to resume", "config")
+    add("--out", type=Path, metavar="DIR", help="its folder; runs/NAME-sweep by default")
+
+    add = command("compare", "tabulate runs and sweeps over their seeds", overrides=False)
+    add("folders", nargs="+", type=Path, metavar="DIR", help="runs, sweeps, or folders of them")
+    add("--format", choices=["table", "csv", "latex"], help="by default, as the output's suffix")
+    writes_csv(add)
 
     add = command("predict", "write a CSV line for each row of a file", "model", "data")
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy it to the output")
@@ -117,6 +126,5 @@ def _import_commands() -> Any:
 
 
 def _fail(message: str, status: int = 1) -> int:
-    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
-    print(f"fmjax: error: {line}", file=sys.stderr)
+    print(f"fmjax: error: {printable(message)}", file=sys.stderr)
     return status

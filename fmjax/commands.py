@@ -43,11 +43,39 @@ def fit_command(args: Namespace) -> None:
     _run(args, config, Path(args.train).name.partition(".")[0] or "fit")
 
 
+def sweep_command(args: Namespace) -> None:
+    out = args.out or folders.RUNS / f"{Path(args.config).stem}-sweep"
+    fmjax.sweep(args.config, out=out, verbose=True, **_overrides(args, args.config))
+
+
+def compare_command(args: Namespace) -> None:
+    from fmjax.experiment.comparing import read_records, summarise, to_latex
+    from fmjax.experiment.output import to_csv, write_bytes
+
+    summary = summarise(read_records(args.folders))
+    style = (
+        args.format or {".tex": "latex"}.get(args.output.suffix, "csv")
+        if args.output
+        else args.format
+    )
+    if style in (None, "table"):
+        write_bytes(printing.format_table(summary.cells()).encode() + b"\n", args.output)
+    else:
+        write_bytes(
+            to_csv(summary.columns()) if style == "csv" else to_latex(summary).encode(), args.output
+        )
+
+
 def _run(args: Namespace, config: Any, name: str) -> None:
-    overrides = {".".join(full_key(k)): v for k, v in parse_overrides(args.overrides).items()}
-    load_config(config, overrides)  # so that no override is taken for an argument of `run`
     out = args.out or folders.next_free(name)
-    fmjax.run(config, out=out, overwrite=args.overwrite, verbose=True, **overrides)
+    fmjax.run(config, out=out, overwrite=args.overwrite, verbose=True, **_overrides(args, config))
+
+
+def _overrides(args: Namespace, config: Any) -> dict[str, Any]:
+    """Checked, and under their full keys, so that none is taken for an argument of `run`."""
+    overrides = {".".join(full_key(k)): v for k, v in parse_overrides(args.overrides).items()}
+    load_config(config, overrides)
+    return overrides
 
 
 def predict_command(args: Namespace) -> None:
@@ -60,6 +88,10 @@ def predict_command(args: Namespace) -> None:
     write_csv(
         {f"input_{n}" if n in columns else n: c for n, c in kept.items()} | columns, args.output
     )
+    if isinstance(source, Table) and source.skipped:
+        printing.note(
+            f"{source.skipped:,} rows with nothing in any cell have no line in the output"
+        )
     if listed := [f"{name} {count:,}" for name, count in unseen.items() if count]:
         printing.note(f"of {len(source):,} rows, with an unseen value: {', '.join(listed)}")
 

@@ -75,6 +75,9 @@ class DataConfig(Reading, frozen=True, kw_only=True):
 class ModelConfig(Settings, frozen=True, kw_only=True):
     name: str = "fm"
     rank: Annotated[int, Meta(ge=1, le=4096)] = 16
+    order: Annotated[int, Meta(ge=2, le=10)] = 3
+    hidden: Annotated[tuple[Annotated[int, Meta(ge=1, le=2**14)], ...], Meta(max_length=32)] = (64,)
+    buckets: Annotated[int, Meta(ge=1, le=2**30)] | None = None
     initializer: Literal["normal", "xavier"] = "normal"
     init_scale: NotNegative = 0.01
 
@@ -105,10 +108,23 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     threads: Count | None = None
 
 
+class SweepConfig(Settings, frozen=True, kw_only=True):
+    """`space` maps a key to a list of values, or to a range {low, high, log}."""
+
+    method: Literal["grid", "random"] = "grid"
+    space: dict[str, Any] = field(default_factory=dict)
+    trials: Annotated[int, Meta(ge=1, le=100_000)] = 20
+    search_seed: Natural = 0
+    seeds: tuple[Natural, ...] = ()
+    folds: Annotated[int, Meta(ge=2, le=1000)] | None = None
+    metric: str | None = None
+
+
 class Config(Settings, frozen=True, kw_only=True):
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    sweep: SweepConfig | None = None
 
 
 S = TypeVar("S", bound=Settings)

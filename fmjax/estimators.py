@@ -54,6 +54,9 @@ class _Estimator(BaseEstimator):
     rank: int = 16
     _: KW_ONLY
     model: Any = "fm"
+    order: int = 3
+    hidden: Any = (64,)
+    buckets: int | None = None
     solver: str = "optax"
     optimizer: Any = None
     loss: Any = None
@@ -143,7 +146,14 @@ class _Estimator(BaseEstimator):
         target = None if start else self._target(_targets(y), classes)
         sides = _sides(source, self.side_tables)
         problem = prepare(
-            train, validation, config, sides=sides, target=target, start=start, hold_out=not update
+            train,
+            validation,
+            config,
+            sides=sides,
+            target=target,
+            start=start,
+            update=update,
+            standardise=custom.loss is None,
         )
         if self.verbose:
             print_problem(problem)

@@ -1,8 +1,10 @@
 """A task ties a loss to its link, its metrics, and the targets that it accepts."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from fmjax import losses, metrics
@@ -29,6 +31,23 @@ class Task(NamedTuple):
     def evaluate(self, scores: np.ndarray, y: np.ndarray, weight: Any = None) -> dict[str, float]:
         return {name: metric(scores, y, weight) for name, metric in self.metrics.items()}
 
+    def with_loss(self, loss: losses.Loss) -> "Task":
+        """With a user's loss, which is also its first metric, and sets its best constant."""
+
+        def mean(scores: np.ndarray, y: np.ndarray, weight: Any) -> float:
+            return _mean(np.asarray(_each(loss, scores, y)), weight)
+
+        def baseline(y: np.ndarray, weight: Any) -> Any:
+            from scipy.optimize import minimize_scalar
+
+            if self.name == "multiclass":
+                return self.baseline(y, weight)
+            with np.errstate(all="ignore"):
+                best = minimize_scalar(lambda s: mean(np.full(len(y), s, np.float32), y, weight)).x
+            return float(best) if abs(best) < 1e3 * (1 + abs(y).max()) else 0.0
+
+        return self._replace(loss=loss, baseline=baseline, metrics={"loss": mean} | self.metrics)
+
     def dataset(self, features: int, x: Any, y: Any, weight: Any = None) -> Dataset:
         """Check rows, targets and weights against each other, the model's size and this task."""
         x = checked_input(x, features)
@@ -40,6 +59,11 @@ class Task(NamedTuple):
             if not weight.any():
                 raise InputError("every sample weight is zero")
         return Dataset(x, y, weight)
+
+
+@partial(jax.jit, static_argnums=0)
+def _each(loss: losses.Loss, scores: Any, y: Any) -> Any:
+    return jax.vmap(loss)(scores, y)
 
 
 def _column(values: Any, name: str, rows: int, low: float, high: float) -> np.ndarray:

@@ -173,3 +173,23 @@ def test_splits_by_time_and_group_do_not_leak(rng):
     assert days[late].min() > days[~late].max() and 0.2 < late.mean() < 0.3
     apart = held_out(table, 0.25, DataConfig(split="group", split_column="user"), 0)
     assert not set(groups[apart]) & set(groups[~apart]) and 0.2 < apart.mean() < 0.3
+
+
+def test_one_value_in_another_type_is_the_same_feature():
+    local = pd.Series(pd.date_range("2024-01-01", periods=3, freq="5h", tz="America/New_York"))
+    frame = pd.DataFrame(
+        {"flag": [True, False, True], "when": local, "tags": [["a"], [], ["a", "b"]]}
+    )
+    other = frame.assign(flag=[1, 0, 1], when=local.dt.tz_localize(None), tags=frame.tags.map(str))
+    assert features(fitted(frame), other) == features(fitted(frame), frame)
+
+
+def test_close_long_ids_and_typed_columns_keep_their_kind(rng):
+    few = rng.normal(40, 5, 400).astype(int)
+    frame = pd.DataFrame(
+        {"a": 2**60 + few, "b": pd.Categorical(few), "c": pd.to_timedelta(few, "s")}
+    )
+    assert [kind.split(",")[0] for _, kind in fitted(frame).describe()] == [
+        *["category"] * 2,
+        "number",
+    ]

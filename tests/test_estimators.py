@@ -1,6 +1,7 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
@@ -179,3 +180,23 @@ def test_the_encoder_never_sees_validation_rows():
     held = Examples.of(NEW.assign(item="leak"), TEST.rating)
     names = prepare(Examples.of(X, TRAIN.rating), held, config).encoder.feature_names()
     assert "item=a" in names and "item=leak" not in names
+
+
+def test_a_model_of_one_feature_leaves_no_trace_in_later_fits(rng):
+    y = rng.integers(0, 2, 300)
+    for x in (y, y + rng.normal(0, 0.1, 300)):
+        frame = pd.DataFrame({"a": x})
+        assert FMClassifier(rank=32).fit(frame, y).score(frame, y) == 1
+
+
+def test_a_first_partial_fit_of_one_row_drops_no_column():
+    model = FMClassifier().partial_fit(X[:1], TRAIN.clicked[:1], classes=[0, 1])
+    assert sorted(model.model_.encoder.columns) == sorted(FEATURES)
+
+
+def test_a_users_loss_gets_the_target_as_it_is(rng):
+    counts = rng.poisson(np.where(X.item == "a", 20, 4))
+    model = FMRegressor(loss=lambda s, y: jnp.exp(s) - y * s).fit(X[["item"]], counts)
+    np.testing.assert_allclose(np.exp(model.predict({"item": ["a", "b"]})), [20, 4], 0.1)
+    with pytest.raises(InputError, match="only gradients and parameters"):
+        FMRegressor(optimizer=optax.contrib.reduce_on_plateau()).fit(X[["item"]], counts)

@@ -46,6 +46,9 @@ CASES = [
         )
         for n, b in [(20, 256), (100, 1024), (1000, 1024)]
     ),
+    Case("models", "third order", "epoch", "ours:epoch", clicks(model="hofm"), clicks()),
+    Case("models", "FFM, rank 4", "epoch", "xlearn_epoch", clicks(model="ffm", rank=4)),
+    Case("models", "DeepFM", "epoch", "torch_deepfm", clicks(model="deepfm")),
     Case("fit", "estimator, 3 epochs", "fit", "modern_fm_fit", clicks(epochs=3)),
     Case("command", "text to saved model, 5 epochs", "command", "xlearn_command", clicks(epochs=5)),
     Case("command", "flights", "flights_command", "ours:import_allowance", {}),

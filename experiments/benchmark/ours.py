@@ -22,13 +22,22 @@ def _rows(work: Workload) -> tuple:
     return rows[:n], arrays["y"][:n], rows[n:], arrays["y"][n:]
 
 
-def _train(x: fmjax.Rows, y: np.ndarray, rank: int = 16, **options: object):
+def _train(
+    x: fmjax.Rows,
+    y: np.ndarray,
+    rank: int = 16,
+    model: str = "fm",
+    optimizer: str = "adagrad",
+    **options: object,
+):
     import jax
     import optax
 
-    options = {"optimizer": optax.adagrad(0.03), "l2": 100.0, "task": "binary"} | options
+    built = fmjax.get_model(model, hidden=[16, 16])  # the network of torchfm's examples
+    transformation = {"adagrad": optax.adagrad(0.03), "adam": optax.adam(0.001)}[optimizer]
+    options |= {"optimizer": transformation, "l2": 100.0, "task": "binary", "model": built}
     return fmjax.train(
-        fmjax.init(jax.random.key(0), features=x.features, rank=rank), x, y, **options
+        built.init(jax.random.key(0), x.features, x.ids.shape[-1], rank), x, y, **options
     )
 
 

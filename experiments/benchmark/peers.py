@@ -111,5 +111,26 @@ def torch_dense(rows: int, features: int, batch_size: int) -> dict:
     return timed(epoch)
 
 
+def torch_deepfm(work: Workload, **_: object) -> dict:
+    """An epoch, from the time of its first 20 batches: with its Adam, a whole one takes minutes."""
+    import torch
+    from torchfm.model.dfm import DeepFactorizationMachineModel
+
+    arrays, size = work.arrays(), 20 * 1024
+    dims, y = arrays["dims"], torch.from_numpy(arrays["y"][:size])
+    ids = torch.from_numpy(arrays["ids"][:size] - (np.cumsum(dims) - dims))
+    np.long = np.int64  # torchfm predates its removal
+    model = DeepFactorizationMachineModel(dims, 16, (16, 16), 0.0)
+    optimizer = torch.optim.Adam(model.parameters(), 0.001)
+
+    def steps() -> None:
+        for at in torch.randperm(size).split(1024):
+            optimizer.zero_grad()
+            torch.nn.functional.binary_cross_entropy(model(ids[at]), y[at]).backward()
+            optimizer.step()
+
+    return {"seconds": timed(steps)["seconds"] * work.rows / size}
+
+
 if __name__ == "__main__":
     serve(globals())

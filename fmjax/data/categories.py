@@ -23,6 +23,7 @@ DATE_PARTS: dict[Part, Any] = {
     "month": lambda moment: str(moment.month),
     "hour": lambda moment: str(moment.hour),
 }
+_TRUTHS = {"0": "false", "1": "true"}
 
 
 class Category(msgspec.Struct, tag="category", dict=True, eq=False):
@@ -124,6 +125,8 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
             return self._index[text]
         if self.caseless and _plainly_cased(text) and text.lower() in self._lower_index:
             return self._lower_index[text.lower()]
+        if text in _TRUTHS and len(self.levels) <= 3:
+            return self._lower_index.get(_TRUTHS[text], -1)
         return self._index.get("", -1) if text.lower() in MISSING else -1
 
     @cached_property

@@ -133,10 +133,10 @@ def _as_table(layout: Layout, table: Any, first: int) -> Table:
     if table is None:
         table = pa.table({name: pa.nulls(0) for name in positions(len(layout.names))})
     columns = [column.combine_chunks() for column in table.columns]
+    empty = np.arange(table.num_rows)
     if table.num_rows:
         if pc.any(pc.match_substring(columns[-1].dictionary, "\n")).as_py():
             _check_rows(layout)  # an open quote in the last column swallows the rows after it
-        empty = np.arange(table.num_rows)
         for column in columns:
             if len(empty):
                 lengths = pc.binary_length(pc.utf8_trim_whitespace(column.dictionary))
@@ -147,7 +147,7 @@ def _as_table(layout: Layout, table: Any, first: int) -> Table:
             columns = [c.take(kept).dictionary_decode().dictionary_encode() for c in columns]
     table = pa.table(columns, layout.names)
     found = from_arrow(table, str(layout.path), lambda row: layout.place(first + row))
-    return replace(found, positional=layout.positional, text=True)
+    return replace(found, positional=layout.positional, text=True, skipped=len(empty))
 
 
 def _check_rows(layout: Layout) -> None:
@@ -168,15 +168,16 @@ def _header(
             return row
     if reading.names and not reading.header:
         return None
-    for row in rows:
-        filled = [cell for cell in row[1] if cell.strip()]
-        if len(row[1]) >= width and len(filled) >= min(width, 2):  # else it is a title
-            numbered = width > 2 and row[1] == positions(width)
-            return (
-                row
-                if reading.header or numbered or not any(map(_NUMBER.fullmatch, filled))
-                else None
-            )
+    for at, (_, cells) in enumerate(rows):
+        filled = [cell for cell in cells if cell.strip()]
+        if len(cells) >= width and len(filled) >= min(width, 2):  # else it is a title
+            below = {
+                pair for _, later in rows[at + 1 :] if later != cells for pair in enumerate(later)
+            }
+            recurs = any(pair in below for pair in enumerate(cells) if pair[1].strip())
+            words = not recurs and not any(map(_NUMBER.fullmatch, filled))
+            numbered = width > 2 and cells == positions(width) and not recurs
+            return rows[at] if reading.header or numbered or words else None
     return rows[0] if reading.header else None
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fmjax.config import DataConfig
 from fmjax.data.categories import DATE_PARTS, Category, spans
-from fmjax.data.kinds import Field, declared_kinds, fields_for
+from fmjax.data.kinds import Field, declared_kinds, fields_for, kind_of_few
 from fmjax.data.numbers import Curve, Number, Numbers
 from fmjax.data.sides import Side
 from fmjax.data.sparse import Encoded
@@ -40,7 +40,14 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
     min_count: int = 1
 
     @classmethod
-    def fit(cls, table: Table, config: DataConfig, sides: Sequence[Side] = ()) -> TableEncoder:
+    def fit(
+        cls,
+        table: Table,
+        config: DataConfig,
+        sides: Sequence[Side] = (),
+        more_to_come: bool = False,
+    ) -> TableEncoder:
+        """With `more_to_come`, no column is dropped: later rows may give it a use."""
         joined, _ = _joined(table, sides)
         declared = declared_kinds(joined, config)
         names = joined.names if config.columns is None else map(joined.resolve, config.columns)
@@ -50,6 +57,8 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         dropped = {}
         for name in dict.fromkeys(name for name in names if name not in ignored):
             found = fields_for(homes.get(name, table), name, declared.get(name), config)
+            if isinstance(found, str) and more_to_come:
+                found = fields_for(joined, name, kind_of_few(joined[name]), config)
             if isinstance(found, str):
                 dropped[name] = found
             else:

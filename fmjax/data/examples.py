@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -133,11 +134,15 @@ def split_keys(x: Source, config: DataConfig) -> np.ndarray:
     return column.spread(np.unique([token(v) for v in column.values], return_inverse=True)[1])
 
 
+def _seconds(moment: datetime | None) -> float:
+    return np.nan if moment is None else moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
 def time_ranks(column: Column, config: DataConfig) -> np.ndarray:
     """For each row, the rank of its date or number. Equal times have equal ranks."""
     if isinstance(column.values, list) and any(map(looks_like_date, column.values[:20])):
         dates = column.dates(config.date_format)[0]
-        times: Any = dates.spread(np.array(dates.values, "datetime64[us]"))
+        times: Any = dates.spread(np.array([_seconds(moment) for moment in dates.values]))
     else:
         times = column.numbers(config.decimal)
     if (missing := np.isnan(times)).any():

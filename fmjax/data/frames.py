@@ -27,7 +27,11 @@ def as_table(x: Any) -> Table:
     if hasattr(x, "iloc") and x.ndim == 2:
         names = [str(name) for name in x.columns]
         positional = names == positions(len(names))
-        return Table(names, len(x), lambda i: as_column(x.iloc[:, i]), positional=positional)
+        table = Table(names, len(x), lambda i: as_column(x.iloc[:, i]), positional=positional)
+        table.categorical = [
+            n for n, t in zip(names, x.dtypes, strict=True) if t.name == "category"
+        ]
+        return table
     if hasattr(x, "get_columns"):
         return _from_columns({series.name: series for series in x.get_columns()})
     try:
@@ -56,6 +60,8 @@ def as_column(x: Any, name: str = "") -> Column:
     dtype = getattr(x, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "iuf":
         return Column(name, np.asarray(x, np.float32 if dtype == np.float16 else None))
+    if isinstance(dtype, np.dtype) and dtype.kind == "m":
+        return Column(name, np.asarray(x) / np.timedelta64(1, "s"))
     if isinstance(dtype, np.dtype) and dtype.kind == "c":
         raise InputError("Complex data not supported")
     if len(x) <= FEW:

@@ -28,7 +28,7 @@ def declared_kinds(table: Table, config: DataConfig) -> dict[str, str]:
         for name in map(table.resolve, getattr(config, kind)):
             if declared.setdefault(name, kind) != kind:
                 raise InputError(f"the column {name} is listed as {declared[name]} and as {kind}")
-    return declared
+    return dict.fromkeys(table.categorical, "categorical") | declared
 
 
 def fields_for(table: Table, name: str, kind: str | None, config: DataConfig) -> list[Field] | str:
@@ -64,6 +64,12 @@ def fields_for(table: Table, name: str, kind: str | None, config: DataConfig) ->
     return "a row id" if _no_repeats(table, column) else [_category(table, column)]
 
 
+def kind_of_few(column: Column) -> str:
+    """For a column whose values tell too little: its type decides."""
+    floats = not isinstance(column.values, list) and column.values.dtype.kind == "f"
+    return "numeric" if floats and not _named_as_id(column.name) else "categorical"
+
+
 def _numeric(table: Table, column: Column, sample: list[Any], config: DataConfig) -> Any:
     """As `fields_for`, or None for words and codes."""
     texts = [v.strip() for v in sample if isinstance(v, str)]
@@ -89,10 +95,12 @@ def _numeric(table: Table, column: Column, sample: list[Any], config: DataConfig
             raise column.error(words.argmax(), f"stands among numbers; {remedy}")
     number = Number(column.name, decimal=decimal)
     values, at = np.unique(floats[known], return_inverse=True)
-    if len(values) <= 2 or np.isinf(values).any() or (values != np.floor(values)).any():
+    if np.isinf(values).any() or (values != np.floor(values)).any():
         return [number]
-    if abs(values).max() > 2**53:
-        return None
+    if 2**53 < abs(values).max(initial=0) < 2**65 and not isinstance(sample[0], float):
+        return None  # as floats, such ids would run together
+    if len(values) <= 2:
+        return [number]
     counts = np.bincount(at, counts[known])
     if _no_repeats(table, column) and values[-1] - values[0] < 2 * len(values):
         return "a row id"
@@ -147,6 +155,8 @@ def _decimal(column: Column, config: DataConfig) -> str | None:
 def _delimiter(sample: list[Any]) -> str | None:
     """A mark that cuts the cells into members which recur among them."""
     texts = [v for v in sample if isinstance(v, str)]
+    if texts and all(text.startswith("[") and text.endswith("]") for text in texts):
+        return ","
     for mark in "|;,":
         sets = [members(text, mark) for text in texts if mark in text]
         total, distinct = sum(map(len, sets)), len({m for s in sets for m in s})

@@ -46,7 +46,8 @@ class Number(msgspec.Struct, tag="number", eq=False):
         missing = len(known) < len(x)
         if not (binned and (knots or missing)):
             return number, None
-        return number, Curve(self.column, knots or sorted([centre, centre + number.scale]), missing)
+        other = centre + (scale or max(abs(centre), 1))
+        return number, Curve(self.column, knots or sorted([centre, other]), missing)
 
     def names(self) -> list[str]:
         return [self.column]

@@ -126,6 +126,8 @@ class Table:
         positional: the names are only positions: "0", "1", ….
         text: it came from a text file, so its values have no types of their own.
         matrix: the array that it wraps, if it is one of floats.
+        categorical: the columns whose type says so.
+        skipped: the rows of a file that had nothing in any cell.
     """
 
     names: list[str]
@@ -135,6 +137,8 @@ class Table:
     positional: bool = False
     text: bool = False
     matrix: np.ndarray | None = None
+    categorical: Sequence[str] = ()
+    skipped: int = 0
     _loaded: dict[str, Column] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -213,6 +217,10 @@ def arrow_parts(array: Any) -> tuple[Any, Any]:
     """The `values` and `codes` of an Arrow array. Arrow's usual conversions import pandas."""
     import pyarrow as pa
 
+    if isinstance(array.type, pa.BaseExtensionType):
+        return array.to_pylist(), None
+    if pa.types.is_duration(array.type):
+        return [None if d is None else d.total_seconds() for d in array.to_pylist()], None
     kind = array.type
     if (pa.types.is_integer(kind) and not array.null_count) or pa.types.is_floating(kind):
         chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]

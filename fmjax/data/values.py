@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -51,7 +51,12 @@ def token(value: Any) -> str:
 
 def members(value: Any, delimiter: str) -> list[str]:
     """The distinct tokens of a multi-valued cell."""
-    parts = value if isinstance(value, LISTS) else token(value).split(delimiter)
+    parts: Any = value
+    if not isinstance(value, LISTS):
+        text = token(value)
+        parts = text.split(delimiter)
+        if text[:1] == "[" and text[-1:] == "]":  # a list, as pandas writes one
+            parts = [part.strip(" '\"") for part in text[1:-1].split(",")]
     return sorted({token(part) for part in parts} - {""})
 
 
@@ -123,7 +128,7 @@ def to_dates(values: Sequence[Any], preferred: str | None) -> tuple[list[Any], s
         return dates, preferred
     formats = [preferred] if preferred in formats else formats
     for i, text in texts.items():
-        dates[i], *others = (datetime.strptime(text, f).replace(tzinfo=None) for f in formats)
+        dates[i], *others = (datetime.strptime(text, f) for f in formats)
         if any(other != dates[i] for other in others):
             raise BadValue(i, f"could be {' or '.join(formats)}; set data.date_format")
     return dates, formats[0]
@@ -139,8 +144,7 @@ def _iso_or_seconds(text: str, preferred: str | None) -> datetime | None:
             return datetime(1970, 1, 1) + timedelta(
                 seconds=seconds / (1e3 if seconds > 1e11 else 1)
             )
-        moment = datetime.fromisoformat(text)
-        return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+        return datetime.fromisoformat(text)
     except (ValueError, OverflowError):
         return None
 

@@ -53,6 +53,7 @@ def make_trainer(
     threads: int | None,
 ) -> tuple[Trainer, str, str]:
     """A trainer, the name of its executor, and why. An `opt_state` of None starts afresh."""
+    _check_fields(descent.model, data.x)
     try:
         _check_fusable(descent.model, executor)
         if not isinstance(data.x, Rows):
@@ -90,6 +91,7 @@ class Scorer:
 
     def __call__(self, x: Any) -> np.ndarray:
         x = checked_input(x, self._features)
+        _check_fields(self._model, x)
         if isinstance(x, Rows) and self._fused is not None:
             try:
                 return self._fused(x)
@@ -118,6 +120,11 @@ def available_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def _check_fields(model: Model, x: Any) -> None:
+    if model.uses_fields and isinstance(x, Rows) and x.starts is not None and x.fields is None:
+        raise InputError("this model needs fields: set the rows' `fields`, or use Rows.from_fields")
 
 
 def _check_fusable(model: Model, executor: Executor) -> None:

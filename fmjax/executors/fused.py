@@ -12,8 +12,10 @@ from jax import Array
 from fmjax.errors import Unsupported
 from fmjax.kernels.layout import one_row
 from fmjax.kernels.lowering import trace
+from fmjax.kernels.pairs import PairArithmetic
 from fmjax.kernels.score import FusedScore, Scoring
-from fmjax.kernels.step import Arithmetic, FusedStep
+from fmjax.kernels.skeleton import Arithmetic
+from fmjax.kernels.step import FusedStep
 from fmjax.models.interface import Model, Tree, join, map_marked, split
 from fmjax.rows import Dataset, Rows, aligned_copy
 from fmjax.solvers.descent import Descent, State
@@ -71,8 +73,12 @@ def arithmetic(descent: Descent, by_row: State, packing: Packing) -> Arithmetic:
         new = descent.update(state, grad_shared, grad_rows, weight)
         return split(by_row, map_marked(lambda a: a[0], by_row, new))
 
-    def update_row(shared: State, row: State, of_terms: list[Array]) -> State:
+    def update_row(
+        shared: State, row: State, of_terms: list[Array], of_blocks: Any = None
+    ) -> State:
         [grad_row] = jax.vjp(term, row.params)[1](packing.unpack(of_terms))
+        if pairs := descent.model.pairs:
+            grad_row[pairs.table] = of_blocks
         return update(shared, row, shared.params, grad_row, of_terms[0][0])[1]
 
     return Arithmetic(
@@ -83,7 +89,16 @@ def arithmetic(descent: Descent, by_row: State, packing: Packing) -> Arithmetic:
         pull=pull,
         update_row=update_row,
         update_shared=lambda shared, row, grad: update(shared, row, grad, row.params, 0.0)[0],
+        pairs=_pair_arithmetic(descent.model, lambda row: row.params),
     )
+
+
+def _pair_arithmetic(model: Model, params_of: Callable[[Any], Tree]) -> PairArithmetic | None:
+    if model.pairs is None:
+        return None
+    name, value = model.pairs
+    slope = jax.grad(lambda a, b: value(a, b).sum())
+    return PairArithmetic(lambda row: params_of(row)[name], value, slope)
 
 
 class Plan(NamedTuple):
@@ -185,4 +200,4 @@ def _scoring(model: Model) -> Scoring:
             jax.tree.map(partial(jnp.multiply, x**d), t) for d, t in enumerate(term(row), 1)
         )
 
-    return Scoring(scaled_term, head)
+    return Scoring(scaled_term, head, _pair_arithmetic(model, lambda row: row))

@@ -37,7 +37,8 @@ class XlaTrainer:
                 if x.ids.size >= 2**31:
                     raise InputError("ragged rows on XLA are limited to 2³¹ entries")
                 self._widths = padded_widths(x)
-            arrays = x.ids if x.ids.size else np.zeros(1, np.int32), x.values, x.starts, x.fields
+            entries = (x.ids, x.values) if x.ids.size else (np.zeros(1, np.int32), None)
+            arrays = *entries, x.starts, x.fields
         self._data = jax.device_put((*arrays, y, weight))
 
     def run(self, order: np.ndarray) -> np.ndarray:

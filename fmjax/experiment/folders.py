@@ -18,12 +18,14 @@ def next_free(name: str) -> Path:
     return next(folder for folder in folders if not folder.exists())
 
 
-def check_free(folder: Path, overwrite: bool) -> None:
+def check_free(
+    folder: Path, overwrite: bool, remedy: str = "choose another --out, or add --overwrite"
+) -> None:
     """Also fails now, and not after training, if the folder cannot be made."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, not a folder")
     if folder.exists() and any(folder.iterdir()) and not overwrite:
-        raise InputError(f"{folder} is not empty; choose another --out, or add --overwrite")
+        raise InputError(f"{folder} is not empty; {remedy}")
     _scratch(folder).rmdir()
 
 

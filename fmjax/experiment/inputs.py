@@ -8,11 +8,14 @@ import msgspec
 import numpy as np
 
 from fmjax.config import DataConfig, Join
+from fmjax.data import bundled
 from fmjax.data.examples import Examples, held_out
+from fmjax.data.kinds import KINDS
 from fmjax.data.sides import Side
 from fmjax.data.sources import Source, read
 from fmjax.data.table import Table
 from fmjax.errors import InputError
+from fmjax.files import content_hash
 from fmjax.fitted.model import Fitted
 
 
@@ -40,6 +43,9 @@ def read_inputs(data: DataConfig, start: Fitted | None = None) -> Inputs:
     target, weight = data.target, data.weight
     if isinstance(first, Table):  # positions are those of the training file
         target, weight = (None if n is None else first.resolve(n) for n in (target, weight))
+        for key in ("columns", *KINDS):
+            if target in [first.resolve(n) for n in getattr(data, key) or () if str(n) in first]:
+                raise InputError(f"data.{key} lists the target, {target}; data.task sets its kind")
     headerless = len(first.names) if isinstance(first, Table) and first.positional else None
     if headerless:
         data = msgspec.structs.replace(data, header=False)
@@ -58,6 +64,12 @@ def read_inputs(data: DataConfig, start: Fitted | None = None) -> Inputs:
             raise InputError(f"{data.train} has too few rows for data.test_fraction")
         train, test = train.take(np.flatnonzero(~mask)), train.take(np.flatnonzero(mask))
     return Inputs(train, validation, test, _sides(first, data.join), headerless)
+
+
+def fingerprint(data: DataConfig) -> str:
+    """A short hash of the content of the files."""
+    names = [data.train, data.validation, data.test, *(join.path for join in data.join)]
+    return content_hash([bundled.locate(name) for name in names if name])
 
 
 def _sides(main: Source, joins: Sequence[Join]) -> list[Side]:

@@ -3,7 +3,8 @@
 import io
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +27,27 @@ def inert(text: str) -> str:
 
 
 def write_csv(columns: Mapping[str, Any], path: Path | None) -> None:
-    """To standard output if there is no path. A column is an array or a `Column`."""
+    """A column is an array or a `Column`."""
+    write_bytes(to_csv(columns), path)
+
+
+def write_bytes(content: bytes, path: Path | None) -> None:
+    """To standard output if there is no path."""
+    with output_file(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def output_file(path: Path | None) -> Iterator[Any]:
     if path is None:
         sys.stdout.flush()
-        sys.stdout.buffer.write(to_csv(columns))
+        yield sys.stdout.buffer
     elif path.exists() and not path.is_file():  # such as /dev/stdout
-        path.write_bytes(to_csv(columns))
+        with path.open("wb") as file:
+            yield file
     else:
-        with atomic(path) as scratch:
-            scratch.write_bytes(to_csv(columns))
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            yield file
 
 
 def to_csv(columns: Mapping[str, Any], header: bool = True) -> bytes:

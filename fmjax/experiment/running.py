@@ -16,8 +16,9 @@ import optax
 
 import fmjax
 from fmjax.config import Config
+from fmjax.data.kinds import KINDS
 from fmjax.errors import InputError
-from fmjax.experiment import folders
+from fmjax.experiment import folders, report
 from fmjax.experiment.inputs import Inputs, read_inputs
 from fmjax.experiment.plots import draw_curves
 from fmjax.experiment.settings import ConfigLike, load_config, plain, raw_values, to_toml
@@ -31,6 +32,7 @@ from fmjax.training.fit import fit
 from fmjax.training.printing import print_problem, print_run
 from fmjax.training.problem import Problem, prepare
 
+_ENCODING = ("task", "columns", "ignore", *KINDS, "numbers", "min_count", "hash_buckets")
 SPLITS = ("train", "validation", "test")
 
 
@@ -54,6 +56,9 @@ class Run:
     def __repr__(self) -> str:
         figures = {split: self.metrics[split] for split in SPLITS if split in self.metrics}
         return f"<fmjax run of {self.model!r}: {figures}>"
+
+    def _repr_html_(self) -> str:
+        return report.run_body(self)
 
 
 def run(
@@ -82,13 +87,22 @@ def run(
     began = time.perf_counter()
     custom, overrides = split_custom(model, loss, optimizer, callback, overrides)
     settings = load_config(config, overrides)
+    if settings.sweep is not None:
+        raise InputError("the config has a [sweep] table; use `fmjax sweep`, or remove the table")
     start = load(settings.train.start, custom.model) if settings.train.start else None
     if start is not None:
         settings = _continued(start, config, overrides, settings)
     if out is not None:
         folders.check_free(Path(out), overwrite)
     inputs = read_inputs(settings.data, start)
-    problem = prepare(*inputs[:2], settings, sides=inputs.sides, start=start, hold_out=not start)
+    problem = prepare(
+        *inputs[:2],
+        settings,
+        sides=inputs.sides,
+        start=start,
+        update=bool(start),
+        standardise=custom.loss is None,
+    )
     if verbose:
         print_problem(problem)
     done = solve(inputs, problem, settings, custom, start, verbose, began)
@@ -168,6 +182,7 @@ def write_run(done: Run, folder: Path) -> None:
         writer.writeheader()
         writer.writerows(done.history)
     draw_curves(done.history, done.metrics["best_epoch"], folder / "curves.svg")
+    (folder / "report.html").write_text(report.page("fmjax run", report.run_body(done)), "utf-8")
     (folder / "metrics.json").write_text(json.dumps(done.metrics, indent=2) + "\n")
 
 
@@ -180,4 +195,7 @@ def _continued(start: Fitted, config: ConfigLike, overrides: Any, given: Config)
     settings = load_config(load_config(earlier, raw_values(config)[0]), overrides)
     if settings.model != start.config.model:
         raise InputError(f"{given.train.start} fixes the [model] table; leave it out")
+    for key in _ENCODING:
+        if getattr(settings.data, key) != getattr(start.config.data, key):
+            raise InputError(f"{given.train.start} fixes data.{key}; leave it out")
     return settings

@@ -10,12 +10,18 @@ from typing import Any
 import msgspec
 import tomli_w
 
-from fmjax.config import Config, convert
+from fmjax.config import Config, DataConfig, ModelConfig, SweepConfig, TrainConfig, convert
 from fmjax.data import bundled
 from fmjax.errors import InputError
 from fmjax.files import StrPath
 
 ConfigLike = StrPath | Mapping[str, Any] | Config
+_TABLES: dict[str, Any] = {
+    "data": DataConfig,
+    "model": ModelConfig,
+    "train": TrainConfig,
+    "sweep": SweepConfig,
+}
 _PATHS = ("train", "validation", "test")
 
 
@@ -65,6 +71,8 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
                 value = parse_overrides([f"{key}=0{text}"])[key]
         if "VarTupleType" in expected and not isinstance(value, list | None):
             value = [part.strip(" \"'") for part in text.strip("[]").split(",") if part]
+            if full_key(key)[0] != "data":
+                value = [int(part) if part.isdecimal() else part for part in value]
         elif "StrType" in expected and not isinstance(value, str | None):
             value = text
         overrides[key] = value
@@ -73,17 +81,21 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
 
 def type_of(key: str) -> set[str]:
     """The names of the msgspec types that a key may have; none for an unknown key."""
-    info: Any = msgspec.inspect.type_info(Config)
-    for part in full_key(key):
+    table, *rest = full_key(key)
+    info: Any = msgspec.inspect.type_info(_TABLES.get(table, Any))
+    for part in rest:
         info = next((f.type for f in getattr(info, "fields", ()) if f.name == part), None)
     return {type(option).__name__ for option in getattr(info, "types", [info])}
 
 
 def full_key(key: str) -> list[str]:
     parts = key.strip().replace("__", ".").split(".")
-    tables = {f.name: f.type.__struct_fields__ for f in msgspec.structs.fields(Config)}
-    if len(parts) == 1 and key not in tables:
-        parts = [name for name, keys in tables.items() if key in keys][:1] + parts
+    if len(parts) == 1 and key not in _TABLES:
+        parts = [name for name, kind in _TABLES.items() if key in kind.__struct_fields__][
+            :1
+        ] + parts
+    if parts[:2] == ["sweep", "space"]:
+        parts[2:] = [".".join(parts[2:])] * (len(parts) > 2)
     return parts
 
 
@@ -112,7 +124,7 @@ def _override(values: dict[str, Any], key: str, value: Any) -> None:
         values = values.setdefault(table, {})
         if not isinstance(values, dict):
             raise InputError(f"{key}: {table} is not a table")
-    values[last] = value.item() if hasattr(value, "item") else value
+    values[last] = value.tolist() if hasattr(value, "tolist") else value
 
 
 def _resolve_paths(values: dict[str, Any], folder: Path) -> None:

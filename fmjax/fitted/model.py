@@ -11,7 +11,9 @@ import jax
 import msgspec
 import numpy as np
 
+from fmjax import markup
 from fmjax.config import Reading
+from fmjax.data.crosses import with_crosses
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.examples import Examples
 from fmjax.data.sources import Source, as_source
@@ -45,7 +47,8 @@ class Fitted:
     def __init__(self, record: Record, custom: Model | None = None) -> None:
         self.record, self.custom = record, custom
         self.config, self.encoder, self.target = record.config, record.encoder, record.target
-        self.model = with_outputs(catalog.build(self.config.model, custom), self.target)
+        self.model = with_outputs(catalog.build(self.config.model, custom).current(), self.target)
+        self.crosses = (self.config.model.buckets or 1) if self.config.model.name == "poly2" else 0
         self.params = from_arrays(record.params, self.model.tables)
 
     @property
@@ -55,7 +58,7 @@ class Fitted:
     @property
     def feature_names(self) -> list[str]:
         """The name of each row of the tables, such as `carrier=UA`."""
-        return self.encoder.feature_names()
+        return self.encoder.feature_names() + [f"cross #{i}" for i in range(self.crosses)]
 
     def encode(self, X: Any) -> Rows | np.ndarray:
         """The ids and values that the model sees; a matrix for the dense form."""
@@ -121,6 +124,9 @@ class Fitted:
         size = f"rank {model.rank}, {self.encoder.features:,} features"
         return f"<fmjax {model.name}, {self.target.task}, {size}>"
 
+    def _repr_html_(self) -> str:
+        return markup.table([("column", "taken for"), *self.describe()], repr(self)[1:-1])
+
     def __reduce__(self) -> Any:
         import cloudpickle  # a custom model is made of closures
 
@@ -142,7 +148,8 @@ class Fitted:
         return Examples.within(source, self.target.column, weight, self.config.data.decimal)
 
     def encoded(self, X: Any, count: bool = False) -> Encoded:
-        return encode(self.encoder, self.source(X), count)
+        found = encode(self.encoder, self.source(X), count)
+        return found._replace(x=with_crosses(found.x, self.crosses)) if self.crosses else found
 
     def scores(self, x: Rows | np.ndarray) -> np.ndarray:
         """The scores of encoded rows as the metrics take them: logits, or standardised."""
@@ -258,7 +265,7 @@ def _check_shapes(fitted: Fitted) -> None:
     small = model.init(jax.random.key(0), 1, len(encoder.columns), fitted.config.model.rank)
     trees = map(jax.tree.leaves, (model.tables, small, fitted.params))
     for table, like, array in zip(*trees, strict=True):
-        shape = (encoder.features, *like.shape[1:]) if table else like.shape
+        shape = (encoder.features + fitted.crosses, *like.shape[1:]) if table else like.shape
         if array.shape != shape or array.dtype.kind != like.dtype.kind:
             raise InputError(f"an array has the shape {array.shape} where the model has {shape}")
         if array.size and not (np.isfinite(array.min()) and np.isfinite(array.max())):

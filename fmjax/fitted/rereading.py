@@ -34,10 +34,10 @@ def reread(record: Record, path: Any, reading: Reading) -> Source:
             table = read(path, msgspec.structs.replace(options, header=False), (), None)
     assert isinstance(table, Table)
     unlabelled = [n for n in names if n not in (record.target.column, str(data.weight))]
-    for known in (names, unlabelled):
+    for known in (names, [n for n in names if n != record.target.column], unlabelled):
         if len(table.names) == len(known):
             return replace(table.renamed(known), positional=not named)
     raise InputError(
         f"{table.source} has {len(table.names)} columns, which go by position; the model needs "
-        f"{len(names)}, or {len(unlabelled)} without the target"
+        f"{len(names)}, or {len(names) - 1} without the target"
     )

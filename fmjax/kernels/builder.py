@@ -67,11 +67,14 @@ class Int:
 class Column:
     """A NumPy array, seen as rows of one shape with a fixed stride."""
 
-    def __init__(self, b: ir.IRBuilder, base: Any, like: np.ndarray, padded: bool) -> None:
+    def __init__(
+        self, b: ir.IRBuilder, base: Any, like: np.ndarray, padded: bool, strided: bool = False
+    ) -> None:
         self.b, self.base, self.padded = b, base, padded
         self.shape, self.dtype = like.shape[1:], like.dtype
         self.bytes = math.prod(self.shape) * like.itemsize
-        self.stride = self.bytes if like.flags.c_contiguous and not padded else like.strides[0]
+        # NumPy's own flags cannot tell: it calls any array of one row contiguous.
+        self.stride = like.strides[0] if padded or strided else self.bytes
 
     def address(self, index: Int | int, offset: int = 0) -> Any:
         at = Int(self.b, index) * self.stride + offset
@@ -154,7 +157,7 @@ class Variable:
 class Kernel:
     """A function under construction. It takes named arguments, and the number of its thread.
 
-    The arrays given while building fix only types, row shapes and strides.
+    The arrays given while building fix only types, row shapes and stated strides.
     """
 
     def __init__(self) -> None:
@@ -178,11 +181,13 @@ class Kernel:
         self._names.append(name)
         return Integers(self.b, self._argument(POINTER), like, padded=False)
 
-    def table(self, name: str, like: Tree, padded: bool = False) -> Table:
-        """`padded` promises that each row has room for all the lanes of its vector."""
+    def table(self, name: str, like: Tree, padded: bool = False, strided: bool = False) -> Table:
+        """Contiguous, unless `strided` or `padded`, which promises room for a row's spare lanes."""
         self._names.append(name)
         return Table(
-            jax.tree.map(lambda a: Column(self.b, self._argument(POINTER), a, padded), like)
+            jax.tree.map(
+                lambda a: Column(self.b, self._argument(POINTER), a, padded, strided), like
+            )
         )
 
     def apply(self, function: Callable[..., Any], *args: Tree) -> Tree:

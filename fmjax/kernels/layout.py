@@ -1,6 +1,5 @@
 """Where the fused loops keep things: tables in memory, and features among threads."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,8 +32,9 @@ def interleave(rows: int, like: Tree) -> tuple[Tree, list[np.ndarray]]:
             blocks.append(aligned((rows, lanes(sum(widths[i] for i in group)))))
         at = 0
         for i in sorted(group, key=lambda i: -widths[i]):
-            part = blocks[-1][:, at : at + math.prod(leaves[i].shape)].view(leaves[i].dtype)
-            views[i] = part.reshape(rows, *leaves[i].shape)
+            block, row = blocks[-1], np.empty(leaves[i].shape, leaves[i].dtype)
+            strides = 4 * block.shape[1], *row.strides
+            views[i] = np.ndarray((rows, *row.shape), row.dtype, block.data, 4 * at, strides)
             at += widths[i]
     return jax.tree.unflatten(structure, views), blocks
 
@@ -130,6 +130,11 @@ class Entries:
     def arguments(rows: Rows, parts: Parts) -> dict[str, Any]:
         values = None if rows.values is None else rows.values.ravel()
         return {"ids": rows.ids.ravel(), "values": values, "width": parts.width, "cuts": parts.cuts}
+
+    def prefetch(self, row: Int) -> None:
+        with self.k.loop(self.start(row, 0), self.start(row, self.count) + 15, 16) as entry:
+            for column in jax.tree.leaves([self.ids, self.values]):
+                column.prefetch(entry)
 
     def start(self, row: Int, part: Int | int) -> Int:
         """The first entry of a part; part `count` is the end of the row."""

@@ -1,6 +1,7 @@
 """The skeleton that scores rows for a model that pools. Threads take equal runs of rows."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from fmjax.kernels import layout
 from fmjax.kernels.builder import Compiled, Kernel, Tree, Variable, address
 from fmjax.kernels.lowering import trace
+from fmjax.kernels.pairs import PairArithmetic, PairLoops
 from fmjax.kernels.threads import run_on
 from fmjax.rows import Rows
 
@@ -21,9 +23,13 @@ class Scoring(NamedTuple):
 
     term: Callable[..., Any]  # (row, value or None for 1) → terms
     head: Callable[..., Any]  # (shared, sums) → score
+    pairs: PairArithmetic | None = None
 
 
-_KERNELS: dict[Any, tuple[Compiled, tuple[int, ...]]] = {}
+@lru_cache(maxsize=64)
+def _kernels(f: Scoring, tables: str) -> dict[Any, tuple[Compiled, tuple[int, ...]]]:
+    """Those that have been built for tables of this description."""
+    return {}
 
 
 class FusedScore:
@@ -31,24 +37,26 @@ class FusedScore:
 
     def __init__(self, f: Scoring, shared: Tree, rows: Tree, threads: int) -> None:
         self._f, self._threads = f, threads
+        self._blocks = f.pairs.table(rows).shape[1] if f.pairs else 0
         self._tables = {"shared": jax.tree.map(lambda a: a[None], shared), "rows": rows}
         leaves = jax.tree.leaves(self._tables)
-        self._key = f, str([(a.shape[1:], a.strides[0], a.dtype.char) for a in leaves])
+        self._built = _kernels(f, str([(a.shape[1:], a.strides[0], a.dtype) for a in leaves]))
         self._addresses = {
             k: list(map(address, jax.tree.leaves(t))) for k, t in self._tables.items()
         }
 
     def __call__(self, data: Rows) -> np.ndarray:
         parts = layout.whole(data)
-        key = self._key, data.starts is None, data.values is None
-        if key not in _KERNELS:
-            _KERNELS[key] = self._build(data, parts)
-        kernel, shape = _KERNELS[key]
+        key = data.starts is None, data.values is None
+        if key not in self._built:
+            self._built[key] = self._build(data, parts)
+        kernel, shape = self._built[key]
         scores = np.empty((len(data), *shape), np.float32)
         threads = max(1, min(self._threads, data.ids.size // ENTRIES_PER_THREAD))
         work = kernel.bind(
             **layout.Entries.arguments(data, parts),
             **self._addresses,
+            **(PairLoops.arguments(data, self._blocks) if self._f.pairs else {}),
             scores=scores,
             length=len(data),
             threads=threads,
@@ -60,10 +68,13 @@ class FusedScore:
     def _build(self, rows: Rows, parts: layout.Parts) -> tuple[Compiled, tuple[int, ...]]:
         f, k = self._f, Kernel()
         data = layout.Entries(k, rows, parts)
-        shared, table = (k.table(name, arrays) for name, arrays in self._tables.items())
+        shared, table = (
+            k.table(name, arrays, strided=True) for name, arrays in self._tables.items()
+        )
         zero = k.zeros(trace(f.term, [table.columns, None])[1])
         shape = trace(f.head, [shared.columns, zero])[1].shape
         scores = k.table("scores", np.empty((1, *shape), np.float32))
+        pairs = f.pairs and PairLoops(k, f.pairs, data, table.columns)
         length, threads, last = map(k.integer, ["length", "threads", "last"])
         with k.loop(length * k.thread // threads, length * (k.thread + 1) // threads) as row:
             sums = Variable(k, zero)
@@ -71,5 +82,6 @@ class FusedScore:
                 table.prefetch(data.ids[(entry + AHEAD).at_most(last)], locality=2)
                 value = data.values and data.values.load(entry)
                 sums.set(k.add(sums.get(), k.apply(f.term, table[data.ids[entry]], value)))
-            scores[row] = k.apply(f.head, shared[0], sums.get())
+            score = k.apply(f.head, shared[0], sums.get())
+            scores[row] = k.add(score, pairs.score(row)) if pairs else score
         return k.finish(), shape

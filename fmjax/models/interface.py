@@ -1,7 +1,7 @@
 """What solvers and executors need to know about a model."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
@@ -32,6 +32,18 @@ class Pool(NamedTuple):
     head: Callable[[Tree, tuple[Tree, ...]], Array]
 
 
+class Pairs(NamedTuple):
+    """An addition to a pool's score: Σ_{i<j} xᵢxⱼ Σ value(t[i, field j], t[j, field i]).
+
+    Attributes:
+        table: the name of t, which has a block for each feature and field.
+        value: symmetric in its two blocks.
+    """
+
+    table: str
+    value: Callable[[Array, Array], Array]
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """A model whose parameters are tables, with one row a feature, and shared arrays.
@@ -44,7 +56,10 @@ class Model:
             values as x.
         grad: the gradient of `score` by hand, as a function of (params, x), if there is one.
         pool: the same score as a `Pool`, if it has that form.
-        builtin: the code is this package's and never changes, so its compiled forms are reused.
+        pairs: what the score adds to the pool's.
+        uses_fields: the score depends on `fields`.
+        penalties: by a table's name, its share of the usual starting penalty.
+        settled: its code will not change, so its compiled forms may be reused.
     """
 
     tables: Tree
@@ -52,7 +67,17 @@ class Model:
     score: Score
     grad: Callable[[Tree, Array], Tree] | None = None
     pool: Pool | None = None
-    builtin: bool = False
+    pairs: Pairs | None = None
+    uses_fields: bool = False
+    penalties: Mapping[str, float] = field(default_factory=dict)
+    settled: bool = False
+
+    def __eq__(self, other: object) -> bool:
+        """Models that score alike share compiled code, however they start."""
+        return isinstance(other, Model) and (self.score, self.grad) == (other.score, other.grad)
+
+    def __hash__(self) -> int:
+        return hash(self.score)
 
     def features(self, params: Tree) -> int:
         """The number of rows in each table."""
@@ -67,7 +92,7 @@ class Model:
 
     def current(self) -> Self:
         """A user's model under a new identity: a function that it calls may have been edited."""
-        return self if self.builtin else replace(self)
+        return self if self.settled else replace(self, score=partial(self.score), settled=True)
 
 
 def pooled_score(tables: Tree, pool: Pool) -> Score:
@@ -87,21 +112,45 @@ def pooled_score(tables: Tree, pool: Pool) -> Score:
     return score
 
 
-@lru_cache(maxsize=64)
+def paired_score(tables: Tree, pool: Pool, pairs: Pairs) -> Score:
+    """The score that `pool` and `pairs` describe."""
+
+    def score(params: Tree, x: Array, fields: Array) -> Array:
+        facing = params[pairs.table][:, fields]  # [i, j]: the block of i for the field of j
+        values = pairs.value(facing, facing.swapaxes(0, 1)).reshape(len(x), len(x), -1).sum(-1)
+        pooled = pooled_score(tables, pool)(params, x, fields)
+        return pooled + jnp.sum(jnp.triu(values * jnp.outer(x, x), 1))
+
+    return score
+
+
+def by_field(vectors: Array, fields: Array, count: int) -> Array:
+    """[m, k] → [count, k]: the sum of each field's vectors."""
+    return jax.ops.segment_sum(vectors, fields, count)
+
+
 def stacked(model: Model, copies: int) -> Model:
     """Independent copies of a model, with a score each: one a class, or one a posterior draw.
 
     The copies lie along axis 1 of each table, so a feature is still one row, and axis 0 elsewhere.
     """
-    axes = jax.tree.map(int, model.tables)
 
     def init(key: Array, features: int, fields: int, rank: int) -> Tree:
         each = [model.init(k, features, fields, rank) for k in jax.random.split(key, copies)]
-        return jax.tree.map(lambda axis, *leaves: np.stack(leaves, axis), axes, *each)
+        return jax.tree.map(
+            lambda table, *leaves: np.stack(leaves, int(table)), model.tables, *each
+        )
 
-    score = jax.vmap(model.score, (axes, None, None))
-    pool = model.pool and Pool(jax.vmap(model.pool.term), jax.vmap(model.pool.head))
-    return Model(model.tables, init, score, None, pool, model.builtin)
+    score, pool = _vectorised(model)
+    return replace(model, init=init, score=score, grad=None, pool=pool, pairs=None)
+
+
+@lru_cache(maxsize=64)
+def _vectorised(model: Model) -> tuple[Score, Pool | None]:
+    score = jax.vmap(model.score, (jax.tree.map(int, model.tables), None, None))
+    if model.pool is None or model.pairs is not None:
+        return score, None
+    return score, Pool(jax.vmap(model.pool.term), jax.vmap(model.pool.head))
 
 
 def map_marked(function: Callable[..., Any], marks: Tree, tree: Tree, *rest: Tree) -> Tree:

@@ -77,8 +77,8 @@ def optax_solver(
 class Descent:
     """The choices of `optax_solver`, and the arithmetic that both executors share.
 
-    Two are equal, and so share compiled code, only if all of their code is this package's. A
-    user's function may call another that has since been edited.
+    Two are equal, and so share compiled code, only if all of their code is this package's, or
+    wrapped by it for one fit. A user's function may call another that has since been edited.
     """
 
     optimizer: optax.GradientTransformation
@@ -108,7 +108,7 @@ class Descent:
     def _code(self) -> Any:
         functions = self.optimizer.update, self.loss
         ours = all(str(getattr(f, "__module__", "")).startswith("fmjax.") for f in functions)
-        if ours and self.model.builtin and isinstance(self.gradient, str):
+        if ours and self.model.settled and isinstance(self.gradient, str):
             return *functions, self.model, self.gradient, self.updates
         return id(self)
 
@@ -197,7 +197,14 @@ class Descent:
             penalised, grad_rows, split(tables, state.params)[1], state.penalty
         )
         grads = join(tables, grad_shared, grad_rows)
-        change, opt_state = self.optimizer.update(grads, state.opt_state, state.params)
+        try:
+            change, opt_state = self.optimizer.update(grads, state.opt_state, state.params)
+        except TypeError as error:
+            if "required keyword-only" not in str(error):
+                raise
+            raise InputError(
+                f"the optimizer may use only gradients and parameters: {error}"
+            ) from None
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state)
 
     def loss_and_slope(self, scores: Array, y: Array, weight: Array) -> tuple[Array, Array]:

@@ -16,11 +16,11 @@ from fmjax.solvers.ftrl import ftrl
 
 # name → (default rate, (rate, l1) → the transformation). Gradients are sums over the batch.
 OPTIMIZERS: dict[str, tuple[float, Callable[..., optax.GradientTransformation]]] = {
-    "adagrad": (0.1, lambda rate, l1: optax.adagrad(rate)),
+    "adagrad": (0.15, lambda rate, l1: optax.adagrad(rate)),
     "adam": (0.005, lambda rate, l1: optax.adam(rate)),
     "rmsprop": (0.005, lambda rate, l1: optax.rmsprop(rate)),
     "sgd": (0.002, lambda rate, l1: optax.sgd(rate)),
-    "ftrl": (0.1, lambda rate, l1: ftrl(rate, l1=l1)),
+    "ftrl": (0.15, lambda rate, l1: ftrl(rate, l1=l1)),
 }
 
 # The share of the run that is done → the factor of the rate.

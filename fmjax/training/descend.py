@@ -21,10 +21,11 @@ from fmjax.training.loop import Epoch, Result, default_batch_size, feature_count
 from fmjax.training.memory import check_fits
 from fmjax.training.problem import Problem
 
+FOLDED_FLOATS = 2_000_000  # in the tables, at most, for each fold to have a copy
 MAX_EPOCHS = 100  # with early stopping
 EPOCHS = 20  # without
 UPDATE_EPOCHS = 1  # when going on from a model
-FULL_RATE_UP_TO = 12  # Σx² of a row. All its features step at once, so longer rows need less.
+FULL_RATE_UP_TO = 10  # Σx² of a row. All its features step at once, so longer rows need less.
 
 
 class Custom(NamedTuple):
@@ -34,6 +35,21 @@ class Custom(NamedTuple):
     loss: Loss | None = None
     optimizer: optax.GradientTransformation | None = None
     callback: Callable[[Epoch], Any] | None = None
+    settled: bool = False
+
+    def settle(self) -> "Custom":
+        """Under new identities, which share compiled code for one fit or sweep and never after."""
+        if self.settled:
+            return self
+
+        def wrapped(function: Any) -> Any:
+            return function and (lambda *args: function(*args))
+
+        model, optimizer = self.model, self.optimizer
+        if isinstance(optimizer, optax.GradientTransformation):
+            optimizer = optax.GradientTransformation(optimizer.init, wrapped(optimizer.update))
+        model = model.current() if isinstance(model, Model) else model
+        return Custom(model, wrapped(self.loss), optimizer, self.callback, True)
 
 
 class Descender:
@@ -50,8 +66,9 @@ class Descender:
     ) -> None:
         self.problem, self.model, self.config, self.custom = problem, model, config, custom
         self.start, self.progress, self.settings = start, progress, config.train
-        self.task, self.groups = problem.target.objective, problem.encoder.groups
+        self.task, self.groups = problem.target.objective, problem.groups
         self.loss = custom.loss or LOSSES.get(self.settings.loss or "", self.task.loss)
+        self.task = self.task.with_loss(custom.loss) if custom.loss else self.task
         self.earlier = start.record.progress if start else None
         self.name = "custom" if custom.optimizer else self.settings.optimizer
         self.rate = self.settings.learning_rate or self._default_rate()
@@ -68,8 +85,8 @@ class Descender:
         """With `epochs`, this repeats that many of the first run, with the same penalties."""
         s, data = self.settings, self._reweighted(data)
         counts = feature_counts(data)
-        copies = len(counts) // self.problem.encoder.features  # more than one for folds
-        self.groups = np.tile(self.problem.encoder.groups, copies)
+        copies = len(counts) // self.problem.features  # more than one for folds
+        self.groups = np.tile(self.problem.groups, copies)
         if self.earlier:
             counts += np.where(self._copied, self._grown(self.earlier.counts), 0)
         rows = len(data.y) if data.weight is None else int(np.count_nonzero(data.weight))
@@ -98,7 +115,7 @@ class Descender:
             task=self.task,
             validation=validation,
             optimizer=optimizer,
-            loss=self.loss,
+            loss=None if self.custom.loss else self.loss,
             opt_state=self._opt_state(optimizer),
             l2=penalty.per_feature(self.model, self.schedule[0], self.groups),
             counts=counts,
@@ -121,13 +138,14 @@ class Descender:
         """The folds would share all but the tables, which is harmless only for a bias."""
         shared = jax.tree.leaves(split(self.model.tables, self.small)[0])
         plain = self.name == "adagrad" and not self.start and self.custom.callback is None
-        return plain and len(shared) == 1 and isinstance(self.problem.everything.x, Rows)
+        small = self.problem.features * self._floats() <= FOLDED_FLOATS
+        return plain and small and len(shared) == 1 and isinstance(self.problem.everything.x, Rows)
 
     def _averages(self) -> bool:
         """Not if it would blur FTRL's zeros, or cost as much as an epoch."""
         if self.settings.average != "auto":
             return self.settings.average
-        cheap = self.problem.encoder.features <= max(len(self.problem.everything.y) / 2, 10**5)
+        cheap = self.problem.features <= max(len(self.problem.everything.y) / 2, 10**5)
         steady = self.settings.schedule == "constant" and self.name not in ("ftrl", "custom")
         return cheap and steady and self.custom.callback is None
 
@@ -210,19 +228,28 @@ class Descender:
         x = self.problem.everything.x
         values = x.values if isinstance(x, Rows) else x
         size = (x.ids.size if values is None else float(np.vdot(values, values))) / len(x)
-        return OPTIMIZERS[self.settings.optimizer][0] * min(1, FULL_RATE_UP_TO / max(size, 1))
+        return (
+            OPTIMIZERS[self.settings.optimizer][0] * min(1, FULL_RATE_UP_TO / max(size, 1)) ** 1.2
+        )
 
     def _check(self) -> None:
-        s, features = self.settings, self.problem.encoder.features
+        s, features = self.settings, self.problem.features
         if s.l1 and self.name != "ftrl":
             raise InputError("train.l1 needs train.optimizer = 'ftrl'")
         fitting = {"regression": ["squared"], "multiclass": ["softmax"]}
         allowed = fitting.get(self.task.name, ["logistic", "hinge"])
         if s.loss not in (None, *allowed):
             raise InputError(f"a {self.task.name} task takes the loss {' or '.join(allowed)}")
-        pairs = zip(*map(jax.tree.leaves, (self.model.tables, self.small)), strict=True)
-        floats = sum(leaf.size for table, leaf in pairs if table)
-        check_fits(features, floats, lambda: f"there are {features:,} features")
+        if self.model.uses_fields and len(self.problem.encoder.columns) < 2:
+            raise InputError(
+                f"{self.config.model.name} needs two fields or more: columns of a table, libffm "
+                "text, or sparse rows with one id of each field in each"
+            )
+        check_fits(features, self._floats(), lambda: f"there are {features:,} features")
+
+    def _floats(self) -> int:
+        """In all the tables, for one feature."""
+        return sum(leaf.size for leaf in jax.tree.leaves(split(self.model.tables, self.small)[1]))
 
 
 _PASSED_ON = "shuffle early_stopping patience monitor gradient updates executor threads".split()

@@ -6,6 +6,8 @@ import msgspec
 import numpy as np
 
 from fmjax.config import Config
+from fmjax.data.crosses import default_buckets
+from fmjax.errors import InputError
 from fmjax.executors.choice import Scorer
 from fmjax.fitted.evaluation import measure
 from fmjax.fitted.model import Fitted, to_arrays, with_outputs, without_paths
@@ -43,7 +45,13 @@ def fit(
     progress: bool = False,
 ) -> Fit:
     """Train, stop early on the validation rows, and refit with any that were held out."""
-    custom = custom or Custom()
+    custom = (custom or Custom()).settle()
+    if config.model.name == "poly2":
+        if start is not None:
+            raise InputError("poly2 cannot go on training: new features would move its crosses")
+        buckets = config.model.buckets or default_buckets(problem.everything.x)
+        sized = msgspec.structs.replace(config.model, buckets=buckets)
+        problem, config = problem.crossed(buckets), msgspec.structs.replace(config, model=sized)
     if custom.model is not None:
         named = msgspec.structs.replace(config.model, name=catalog.CUSTOM)
         config = msgspec.structs.replace(config, model=named)

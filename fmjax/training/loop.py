@@ -12,7 +12,7 @@ import optax
 
 from fmjax.errors import DivergenceError, InputError
 from fmjax.executors.choice import Executor, Scorer, Trainer, make_trainer
-from fmjax.losses import Loss
+from fmjax.losses import LOSSES, Loss
 from fmjax.models.fm import FM
 from fmjax.models.interface import Model, Tree
 from fmjax.rows import Dataset, Rows
@@ -130,7 +130,8 @@ def train(
         weight: [rows] sample weights. A row of weight 0 is left out.
         validation: (x, y) or (x, y, weight), scored after each epoch.
         optimizer: any optax transformation, Adagrad by default. A schedule counts steps.
-        loss: (score, target) → a scalar, in place of the task's.
+        loss: (score, target) → a scalar, in place of the task's. Early stopping watches one of
+            your own by default.
         opt_state: to go on from, such as an earlier `Result.state.opt_state`.
         l2: λ: a number, or a pytree like the parameters with a number or [n] for each table.
         counts: [n], the weight of rows over which each feature's λ is spread; by default, that
@@ -155,6 +156,8 @@ def train(
         DivergenceError: if the loss or the parameters blow up.
     """
     task = _task(task)
+    if loss is not None and loss not in LOSSES.values():
+        task = task.with_loss(partial(loss))  # a new identity, so no stale compilation is found
     monitor = monitor or next(iter(task.metrics))
     if monitor not in task.metrics:
         raise InputError(f"monitor must be one of {', '.join(task.metrics)}, not {monitor!r}")

@@ -22,7 +22,7 @@ from fmjax.models.interface import Model, Tree, join, split
 from fmjax.rows import Dataset, Rows
 from fmjax.training.loop import Epoch
 
-START_WEIGHTS, START_FACTORS = 10.0, 25.0
+START_WEIGHTS, START_FACTORS = 10.0, 20.0
 FIXED_WEIGHTS, FIXED_FACTORS = 5.0, 10.0  # where there are no rows to learn from
 BOUNDS = 0.01, 1e4
 STEP = 0.22  # in log λ, for each standard error
@@ -34,9 +34,14 @@ ENTRIES = 2**16  # of the validation rows that one step looks at
 def starting(model: Model, params: Tree, groups: int, learnt: bool) -> np.ndarray:
     """[tables, groups] penalties. A table with one number a feature holds weights."""
     weights, factors = (START_WEIGHTS, START_FACTORS) if learnt else (FIXED_WEIGHTS, FIXED_FACTORS)
-    tables = jax.tree.leaves(split(model.tables, params)[1])
-    least = min(table.ndim for table in tables)
-    return np.outer([weights if t.ndim == least else factors for t in tables], np.ones(groups))
+    tables = jax.tree.leaves_with_path(split(model.tables, params)[1])
+    least = min(table.ndim for _, table in tables)
+    each = [
+        (weights if table.ndim == least else factors)
+        * model.penalties.get(jax.tree_util.keystr(path, simple=True), 1)
+        for path, table in tables
+    ]
+    return np.outer(each, np.ones(groups))
 
 
 def per_feature(model: Model, l2: np.ndarray, groups: np.ndarray) -> Tree:
@@ -60,7 +65,7 @@ class Learner:
     ) -> None:
         self.schedule = [start]
         self._model, self._groups, self._counts, self._data = model, groups, counts, validation
-        self._effects = partial(_effects, model.current(), loss)
+        self._effects = partial(_effects, model, loss)
         x = validation.x
         lengths = x.lengths if isinstance(x, Rows) else np.full(len(x), x.shape[1])
         self._width = max(int(min(lengths.max(), np.ceil(4 * lengths.mean()))), 1)

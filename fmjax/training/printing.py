@@ -5,29 +5,20 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from fmjax.markup import printable
 from fmjax.training.problem import Problem
 
 MAX_LISTED = 60  # columns
 
 
-def printable(value: Any) -> str:
-    if isinstance(value, float):
-        return (
-            f"{value:,.1f}"
-            if abs(value) >= 1000
-            else f"{value:.4f}"
-            if abs(value) >= 0.01
-            else f"{value:.3g}"
-        )
-    text = "-" if value is None else str(value)
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+def format_table(rows: Iterable[Sequence[Any]]) -> str:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def print_table(rows: Iterable[Sequence[Any]]) -> None:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    print(format_table(rows))
 
 
 def note(text: str) -> None:
@@ -48,13 +39,12 @@ def print_problem(problem: Problem) -> None:
     sys.stdout.flush()
 
 
-def print_metrics(found: dict[str, dict[str, Any]], baselines: dict[str, dict[str, Any]]) -> None:
-    names = list(next(iter(found.values())))
-    rows = [["", *names]]
-    for split, metrics in found.items():
-        rows.append([split, *metrics.values()])
-        rows.append(["  constant baseline", *baselines[split].values()])
-    print_table(rows)
+def metric_rows(found: dict[str, Any], baselines: dict[str, dict[str, Any]]) -> list[list[Any]]:
+    """Each split that has a baseline, with that baseline below it."""
+    rows = [["", *next(iter(baselines.values()))]]
+    for split, baseline in baselines.items():
+        rows += [[split, *found[split].values()], ["  constant baseline", *baseline.values()]]
+    return rows
 
 
 def print_unseen(shares: dict[str, float], where: str) -> None:
@@ -67,7 +57,7 @@ def print_run(metrics: dict[str, Any], folder: Path | None) -> None:
     print(f"executor: {metrics['executor']} ({metrics['executor_reason']})")
     kept = f"kept epoch {metrics['best_epoch']} of {metrics['epochs']}"
     print(f"{kept}{refit}; {metrics['seconds']:.1f} s")
-    print_metrics({split: metrics[split] for split in metrics["baseline"]}, metrics["baseline"])
+    print_table(metric_rows(metrics, metrics["baseline"]))
     print_unseen(metrics["unseen"].get("test", {}), "test rows")
     if folder is not None:
         print(printable(f"saved in {folder}"))
@@ -75,7 +65,7 @@ def print_run(metrics: dict[str, Any], folder: Path | None) -> None:
 
 def print_evaluation(found: dict[str, Any]) -> None:
     print(f"{found['rows']:,} rows")
-    print_metrics({"model": found["metrics"]}, {"model": found["baseline"]})
+    print_table(metric_rows({"model": found["metrics"]}, {"model": found["baseline"]}))
     print("calibration, from low predictions to high")
     print_table([list(found["calibration"][0]), *(list(b.values()) for b in found["calibration"])])
     print("share of rows with an unseen value")

@@ -1,17 +1,21 @@
 """From raw examples to encoded training and validation rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from fmjax.config import Config
+from fmjax.data.crosses import with_crosses
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.examples import Examples, assign_folds, held_out
 from fmjax.data.sides import Side
 from fmjax.data.sparse import Sparse, SparseEncoder
 from fmjax.data.target import Target
+from fmjax.errors import InputError
 from fmjax.fitted.model import Fitted, as_sparse, encode
 from fmjax.fitted.record import Encoder
 from fmjax.rows import Dataset, Rows
@@ -20,7 +24,7 @@ from fmjax.training.memory import check_fits
 
 MIN_ROWS_TO_HOLD_OUT = 40
 MAX_HELD_OUT = 50_000  # rows, by default
-FOLDED_ROWS, FOLDED_FEATURES = 10_000, 100_000  # up to here, every row validates in its turn
+FOLDED_ROWS = 10_000  # up to here, every row validates in its turn
 REFIT_ENTRIES = 10_000_000  # up to here, data is small
 
 
@@ -34,6 +38,7 @@ class Problem:
         unmatched: for each side table, the number of rows with no key in it.
         folds: the fold of each row, if they are few and the split is ours to choose.
         origin: when going on from a model, the old feature that each one copies, or −1.
+        crosses: the features after the encoder's, into which pairs are hashed.
     """
 
     encoder: Encoder
@@ -44,6 +49,25 @@ class Problem:
     unmatched: dict[str, int]
     folds: np.ndarray | None = None
     origin: np.ndarray | None = None
+    crosses: int = 0
+
+    @property
+    def features(self) -> int:
+        return self.encoder.features + self.crosses
+
+    @property
+    def groups(self) -> np.ndarray:
+        """The features that share a penalty or a prior."""
+        groups = self.encoder.groups
+        return np.append(groups, np.full(self.crosses, groups.max() + 1, groups.dtype))
+
+    def crossed(self, buckets: int) -> "Problem":
+        def add(data: Any) -> Any:
+            return data and data._replace(x=with_crosses(data.x, buckets))
+
+        return replace(
+            self, everything=add(self.everything), given=add(self.given), crosses=buckets
+        )
 
     @cached_property
     def train(self) -> Dataset:
@@ -80,19 +104,29 @@ def prepare(
     sides: Sequence[Side] = (),
     target: Target | None = None,
     start: Fitted | None = None,
-    hold_out: bool = True,
+    update: bool = False,
+    standardise: bool = True,
 ) -> Problem:
-    """Fit the encoder and the target on `train` alone, or grow those of `start`, and encode."""
+    """Fit the encoder and the target on `train` alone, or grow those of `start`, and encode.
+
+    Args:
+        update: these are some rows of a stream, so none is held out.
+        standardise: a regression's target. A loss of the user's own gets it as it is.
+    """
     source, data, origin = train.x, config.data, None
     encoder: Encoder
+    if data.split == "random" and data.split_column is not None:
+        raise InputError("data.split_column needs data.split = 'time' or 'group'")
     if isinstance(source, Sparse):
-        check_fits(source.rows.features, config.model.rank, source.largest_id)
+        check_fits(source.rows.features, 1, source.largest_id)
     if start is None:
         target = target or Target.fit(train.y, data.task, train.weight, data.decimal)
+        if not standardise:
+            target = msgspec.structs.replace(target, offset=0.0, scale=1.0)
         if isinstance(source, Sparse):
             encoder = SparseEncoder.fit(source)
         else:
-            encoder = TableEncoder.fit(source, data, sides)
+            encoder = TableEncoder.fit(source, data, sides, update)
     elif isinstance(start.encoder, SparseEncoder):
         target, (encoder, origin) = start.target, start.encoder.grown(as_sparse(source))
     else:
@@ -107,19 +141,22 @@ def prepare(
         given = Dataset(
             encode(encoder, validation.x).x, target.encode(validation.y), validation.weight
         )
-    elif fraction := _validation_fraction(config, len(train), hold_out):
+    elif fraction := _validation_fraction(config, len(train), update):
         classes = everything.y if target.classes else None
         mask = held_out(source, fraction, data, 1, classes)
         mask = mask if 0 < mask.sum() < len(mask) else None
-        small = len(train) <= FOLDED_ROWS and encoder.features <= FOLDED_FEATURES
-        if small and data.split == "random" and data.validation_fraction is None:
+        if (
+            len(train) <= FOLDED_ROWS
+            and data.split == "random"
+            and data.validation_fraction is None
+        ):
             folds = assign_folds(source, FOLDS, data, classes)
     unmatched = {name: count for name, count in unseen.items() if name.endswith("(side table)")}
     return Problem(encoder, target, everything, mask, given, unmatched, folds, origin)
 
 
-def _validation_fraction(config: Config, rows: int, hold_out: bool) -> float:
-    if not hold_out:
+def _validation_fraction(config: Config, rows: int, update: bool) -> float:
+    if update:
         return 0
     if config.data.validation_fraction is not None:
         return config.data.validation_fraction

@@ -1,0 +1,211 @@
+"""Sweeps: every trial with every seed and fold, selected on validation data, and resumable."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from fmjax.config import Config, DataConfig, SweepConfig
+from fmjax.data.examples import assign_folds
+from fmjax.errors import DivergenceError, InputError
+from fmjax.experiment import folders, report
+from fmjax.experiment.comparing import TRIALS, Record, Summary, read_record, summarise
+from fmjax.experiment.inputs import Inputs, fingerprint, read_inputs
+from fmjax.experiment.running import Run, solve, split_custom, write_run
+from fmjax.experiment.search import trials
+from fmjax.experiment.settings import ConfigLike, load_config, plain, to_toml
+from fmjax.files import StrPath, atomic
+from fmjax.markup import printable
+from fmjax.tasks import HIGHER_IS_BETTER
+from fmjax.training.descend import Custom
+from fmjax.training.printing import print_run, print_table
+from fmjax.training.problem import Problem, prepare
+
+HELD_OUT = 0.2  # for selection, if the config has no validation rows
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """
+    Attributes:
+        records: for each run, its config and its metrics or error.
+        summary: a row for each trial, best first; `fmjax.compare(sweep)` gives a frame.
+        best: the best trial's run, with its first seed, on all the folds together.
+    """
+
+    config: Config
+    records: list[Record]
+    summary: Summary
+    best: Run
+    metric: str
+
+    def __repr__(self) -> str:
+        return f"<fmjax sweep of {len(self.summary.rows)} trials; the best is {self.best!r}>"
+
+    def _repr_html_(self) -> str:
+        histories = {r["name"]: r["history"] for r in reversed(self.records) if "history" in r}
+        top = [row["name"] for row in self.summary.rows if row["n"]][:6]
+        return report.sweep_body(self, self.metric, {name: histories[name] for name in top})
+
+
+def sweep(
+    config: ConfigLike,
+    *,
+    out: StrPath | None = None,
+    same_code: bool = False,
+    verbose: bool = False,
+    model: Any = None,
+    loss: Any = None,
+    optimizer: Any = None,
+    **overrides: Any,
+) -> Sweep:
+    """What `fmjax sweep` does. The arguments are those of `fmjax.run`.
+
+    With `out`, each finished run is kept there, and the same call again does only the rest.
+    With a model, loss or optimiser of your own, that needs your word: `same_code=True`.
+    """
+    custom, overrides = split_custom(model, loss, optimizer, None, overrides)
+    settings = load_config(config, overrides)
+    if settings.sweep is None or settings.train.start:
+        raise InputError("a sweep needs a [sweep] table, and cannot go on from train.start")
+    plan, candidates, runner = settings.sweep, trials(settings), _Runner(custom, settings.sweep)
+    metric = runner.metric(candidates[0])
+    folder = None if out is None else Path(out)
+    if folder:
+        _claim(folder, settings, candidates, same_code or not any(custom[:3]))
+    seeds = list(dict.fromkeys(plan.seeds)) or [settings.train.seed]
+    runs = list(
+        product(enumerate(candidates, 1), seeds, range(plan.folds) if plan.folds else [None])
+    )
+    records = []
+    for count, ((number, trial), seed, fold) in enumerate(runs, 1):
+        stem = f"{number:05}-seed{seed}" + ("" if fold is None else f"-fold{fold}")
+        path = folder and folder / TRIALS / f"{stem}.json"
+        if path and path.exists():
+            record = read_record(path)
+        else:
+            record = runner.record(f"trial {number}", _seeded(trial, seed), fold)
+            if path:
+                _write(path, json.dumps(record))
+        records.append(record)
+        if verbose:
+            result = record.get("error") or record["metrics"]["validation"].get(metric)
+            print(f"{count}/{len(runs)} {stem}: {metric} {printable(result)}", flush=True)
+
+    summary = summarise(records)
+    summary.rows.sort(key=_badness(metric))
+    if not summary.rows[0]["n"]:
+        raise InputError(f"every trial failed; the first said: {records[0]['error']}")
+    winner = candidates[int(summary.rows[0]["name"].split()[1]) - 1]
+    first = next(r for r in records if r["name"] == summary.rows[0]["name"] and "metrics" in r)
+    best = runner.run(_seeded(winner, first["config"]["train"]["seed"]), None)
+    done = Sweep(settings, records, summary, best, metric)
+    if folder:
+        with folders.replacing(folder / "best", overwrite=True) as scratch:
+            write_run(best, scratch)
+        _write(folder / "report.html", report.page("fmjax sweep", done._repr_html_()))
+    if verbose:
+        print_table(summary.cells())
+        print(f"the best by validation {metric} is {summary.rows[0]['name']}")
+        print_run(best.metrics, folder and folder / "best")
+    return done
+
+
+class _Runner:
+    """Reads and encodes once for all the trials with the same data."""
+
+    def __init__(self, custom: Custom, plan: SweepConfig) -> None:
+        self.custom, self.plan = custom.settle(), plan
+        self._inputs = lru_cache(1)(read_inputs)
+        self._problem = lru_cache((plan.folds or 0) + 1)(self._prepare)
+
+    def metric(self, config: Config) -> str:
+        known = list(self._prepared(config, None)[1].target.objective.metrics)
+        metric = self.plan.metric or config.train.monitor or known[0]
+        if metric not in known:
+            raise InputError(f"sweep.metric must be one of {', '.join(known)}, not {metric!r}")
+        return metric
+
+    def run(self, config: Config, fold: int | None) -> Run:
+        config = self._selectable(config)
+        return solve(*self._prepared(config, fold), config, self.custom)
+
+    def record(self, name: str, config: Config, fold: int | None) -> Record:
+        record = {"name": name, "config": plain(config), "fold": fold}
+        try:
+            done = self.run(config, fold)
+        except (DivergenceError, InputError) as error:
+            return record | {"error": str(error)}
+        metrics = done.metrics
+        if fold is not None:  # the fold played the part of a test set: stopping never saw it
+            metrics = {"validation": metrics["test"], "seconds": metrics["seconds"]}
+        elif "validation" not in metrics:
+            raise InputError("a sweep needs validation rows; give data.validation or sweep.folds")
+        return record | {"metrics": metrics, "history": done.history}
+
+    def _selectable(self, config: Config) -> Config:
+        data = config.data
+        if self.plan.folds or data.validation or data.validation_fraction is not None:
+            return config
+        return replace(config, data=replace(data, validation_fraction=HELD_OUT))
+
+    def _prepared(self, config: Config, fold: int | None) -> tuple[Inputs, Problem]:
+        config = self._selectable(config)
+        return self._problem(config.data, config.train.early_stopping, fold)
+
+    def _prepare(self, data: DataConfig, stops: bool, fold: int | None) -> tuple[Inputs, Problem]:
+        inputs = self._inputs(data)
+        if fold is not None and self.plan.folds:
+            folds = assign_folds(inputs.train.x, self.plan.folds, data)
+            parts = [inputs.train.take(np.flatnonzero(m)) for m in (folds != fold, folds == fold)]
+            if not len(parts[1]):
+                raise InputError(f"there are too few rows or groups for {self.plan.folds} folds")
+            inputs = inputs._replace(train=parts[0], test=parts[1])
+        config = load_config(Config(data=data), {"train.early_stopping": stops})
+        return inputs, prepare(
+            *inputs[:2], config, sides=inputs.sides, standardise=self.custom.loss is None
+        )
+
+
+def _seeded(config: Config, seed: int) -> Config:
+    return replace(config, train=replace(config.train, seed=seed))
+
+
+def _badness(metric: str) -> Callable[[dict[str, Any]], Any]:
+    """A trial that failed with some seeds ranks below every one that did not."""
+
+    def key(row: dict[str, Any]) -> Any:
+        mean = row.get(f"validation_{metric}_mean", np.nan)
+        signed = -mean if metric in HIGHER_IS_BETTER else mean
+        return not row["n"], row["failures"] > 0, np.nan_to_num(signed, nan=np.inf)
+
+    return key
+
+
+def _claim(folder: Path, config: Config, candidates: list[Config], same_code: bool) -> None:
+    """Take an empty folder, or one that holds this same sweep over the same data."""
+    files = sorted({fingerprint(data) for data in {trial.data for trial in candidates}})
+    identity = f"# data: {' '.join(files)}\n{to_toml(config)}"
+    marker = folder / "sweep.toml"
+    if not marker.exists():
+        folders.check_free(folder, overwrite=False, remedy="choose another --out")
+        _write(marker, identity)
+    elif marker.read_text("utf-8") != identity:
+        raise InputError(
+            f"{folder} holds a sweep with other settings or data; choose another --out"
+        )
+    elif not same_code:
+        raise InputError(
+            f"{folder} holds earlier trials; if your code is unchanged, pass same_code=True"
+        )
+
+
+def _write(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, "utf-8")

@@ -1,0 +1,30 @@
+"""Initial parameters in NumPy, which unlike JAX has nothing to compile for each new size."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from fmjax.models.forms import Initializer, init_factors
+
+
+class Start(NamedTuple):
+    """How factors are drawn; as for `fmjax.init`."""
+
+    initializer: Initializer = "normal"
+    scale: float = 0.01
+
+    def factors(self, key: Array, shape: tuple[int, ...]) -> Any:
+        if self.initializer != "normal":
+            flat = shape[0], math.prod(shape[1:])
+            return np.array(init_factors(key, flat, self.initializer)).reshape(shape)
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        v = rng.standard_normal(shape, np.float32)
+        v *= self.scale
+        return v
+
+
+def linear_start(features: int) -> dict[str, Any]:
+    return {"w0": np.zeros((), np.float32), "w": np.zeros(features, np.float32)}
