@@ -4,6 +4,8 @@ Labels come from a planted FM over (user, item), which favours the FM. The rows 
 the vocabulary grows. Every model chooses its penalty on validation rows.
 """
 
+import warnings
+
 import numpy as np
 from common import ARGS, one_hot, random_params, show, sizes, table
 from sklearn.linear_model import LogisticRegression
@@ -15,6 +17,7 @@ from sklearn.svm import SVC
 import fmjax
 
 TRAIN, VALIDATION, TEST = (300, 100, 2000) if ARGS.quick else (6000, 1500, 10_000)
+warnings.filterwarnings("ignore", "'C' was deprecated")  # its successor is not in older releases
 PEERS = {
     "logistic": lambda c: LogisticRegression(C=c, max_iter=500),
     "crossed": lambda c: make_pipeline(

@@ -229,6 +229,15 @@ class Kernel:
             yield i
             counter.set(i + step)
 
+    def unrolled(self, start: Int, stop: Int, times: int, body: Callable[[Int], None]) -> None:
+        """`for i in range(start, stop): body(i)`, with `times` calls in each turn."""
+        whole = start + (stop - start) // times * times
+        with self.loop(start, whole, times) as i:
+            for offset in range(times):
+                body(i + offset)
+        if times > 1:
+            self.unrolled(whole, stop, 1, body)
+
     @contextmanager
     def repeat(self, condition: Callable[[], Int]) -> Iterator[None]:
         """`while condition()`."""

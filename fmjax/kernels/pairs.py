@@ -12,6 +12,8 @@ from fmjax.kernels.layout import Entries
 from fmjax.kernels.vectors import Vector
 from fmjax.rows import Rows, column_ranges
 
+UNROLL = 4
+
 
 class PairArithmetic(NamedTuple):
     """The JAX functions of the pairs. A block is one feature's vector for one field."""
@@ -21,32 +23,29 @@ class PairArithmetic(NamedTuple):
     slope: Callable[..., Any]  # (block, block) → the gradient of that sum by the first
 
 
-def entry_fields(rows: Rows) -> np.ndarray:
-    """The field of each entry; or, where each column has one field, of the first row's."""
-    if rows.starts is None and len(rows):
-        if rows.fields is None:
-            return np.arange(rows.ids.shape[1], dtype=np.int32)
-        low, high = column_ranges(rows.ids)
-        if all(np.ptp(rows.fields[a : b + 1]) == 0 for a, b in zip(low, high, strict=True)):
-            return rows.fields[low]
-    return np.zeros(0, np.int32) if rows.fields is None else rows.fields[rows.ids.ravel()]
+def positional(rows: Rows) -> bool:
+    """Whether column j of the rows holds field j, so that no field need be looked up."""
+    if rows.starts is not None or rows.fields is None:
+        return rows.fields is None
+    ranges = zip(*column_ranges(rows.ids), strict=True)
+    return all((rows.fields[low : high + 1] == j).all() for j, (low, high) in enumerate(ranges))
 
 
 class PairLoops:
     """Emits the loops. They read the blocks straight from the table."""
 
-    def __init__(self, k: Kernel, f: PairArithmetic, data: Entries, columns: Any) -> None:
+    def __init__(self, k: Kernel, f: PairArithmetic, data: Entries, columns: Any, fields: Any) -> None:
         self.k, self.f, self.data, self.table = k, f, data, f.table(columns)
-        self.fields = k.integers("entry_fields", np.zeros(1, np.int32))
-        self.per_entry = k.integer("fields_per_entry")
+        self.fields = None if fields is None else k.integers("entry_fields", fields)
 
     @staticmethod
-    def arguments(rows: Rows, count: int) -> dict[str, Any]:
-        """For a table with `count` blocks in a row."""
-        fields = entry_fields(rows)
-        if fields.size and not 0 <= fields.min() <= fields.max() < count:
-            raise InputError(f"the rows have {fields.max() + 1} fields, and the model has {count}")
-        return {"entry_fields": fields, "fields_per_entry": int(len(fields) == rows.ids.size)}
+    def entry_fields(rows: Rows, count: int) -> np.ndarray | None:
+        """None if they are positional. `count` is the number of blocks in a row of the table."""
+        fields = None if rows.fields is None or positional(rows) else rows.fields[rows.ids.ravel()]
+        needed = rows.ids.shape[-1] if fields is None else fields.view(np.uint32).max(initial=0) + 1
+        if needed > count:
+            raise InputError(f"the rows have {needed} fields, and the model has {count}")
+        return fields
 
     def prefetch(self, row: Int) -> None:
         with self.k.loop(*self._span(row)) as entry:
@@ -74,11 +73,20 @@ class PairLoops:
         k, (start, end) = self.k, self._span(row)
         own, field = blocks(self.table, self.data.ids[i]), self._field(start, i)
         outer = k.apply(_times, slope, self._value(i))
-        for span in [(start, i), (i + 1, end)]:
-            with k.loop(*span) as j:
-                at, scale = self._field(start, j), k.apply(_times, outer, self._value(j))
-                change = k.apply(self.f.slope, *self._pair(own, field, start, j))
-                gradient.store(at, k.add(gradient.load(at), change, scale))
+
+        def add(j: Int) -> None:
+            at, scale = self._field(start, j), k.apply(_times, outer, self._value(j))
+            change = k.apply(self.f.slope, *self._pair(own, field, start, j))
+            gradient.store(at, k.add(gradient.load(at), change, scale))
+
+        # A loop of one length is predicted best, so i meets itself too, and that is then undone.
+        before = gradient.load(field)
+        if self.fields is None:
+            k.unrolled(start, end, UNROLL, add)
+            gradient.store(field, before)
+        else:
+            k.unrolled(start, i, 1, add)
+            k.unrolled(i + 1, end, 1, add)
 
     def _pair(self, own: Column, field: Int, start: Int, j: Int) -> tuple[Vector, Vector]:
         return own.load(self._field(start, j)), blocks(self.table, self.data.ids[j]).load(field)
@@ -87,7 +95,7 @@ class PairLoops:
         return self.data.start(row, 0), self.data.start(row, self.data.count)
 
     def _field(self, start: Int, entry: Int) -> Int:
-        return self.fields[entry - self.per_entry.choose(0, start)]
+        return entry - start if self.fields is None else self.fields[entry]
 
     def _value(self, entry: Int) -> Vector | None:
         return None if self.data.values is None else self.data.values.load(entry)

@@ -47,16 +47,17 @@ class FusedScore:
 
     def __call__(self, data: Rows) -> np.ndarray:
         parts = layout.whole(data)
-        key = data.starts is None, data.values is None
+        fields = PairLoops.entry_fields(data, self._blocks) if self._f.pairs else None
+        key = data.starts is None, data.values is None, fields is None
         if key not in self._built:
-            self._built[key] = self._build(data, parts)
+            self._built[key] = self._build(data, parts, fields)
         kernel, shape = self._built[key]
         scores = np.empty((len(data), *shape), np.float32)
         threads = max(1, min(self._threads, data.ids.size // ENTRIES_PER_THREAD))
         work = kernel.bind(
             **layout.Entries.arguments(data, parts),
             **self._addresses,
-            **(PairLoops.arguments(data, self._blocks) if self._f.pairs else {}),
+            entry_fields=fields,
             scores=scores,
             length=len(data),
             threads=threads,
@@ -65,7 +66,7 @@ class FusedScore:
         run_on(threads, work)
         return scores
 
-    def _build(self, rows: Rows, parts: layout.Parts) -> tuple[Compiled, tuple[int, ...]]:
+    def _build(self, rows: Rows, parts: layout.Parts, fields: Any) -> tuple[Compiled, tuple[int, ...]]:
         f, k = self._f, Kernel()
         data = layout.Entries(k, rows, parts)
         shared, table = (
@@ -74,7 +75,7 @@ class FusedScore:
         zero = k.zeros(trace(f.term, [table.columns, None])[1])
         shape = trace(f.head, [shared.columns, zero])[1].shape
         scores = k.table("scores", np.empty((1, *shape), np.float32))
-        pairs = f.pairs and PairLoops(k, f.pairs, data, table.columns)
+        pairs = f.pairs and PairLoops(k, f.pairs, data, table.columns, fields)
         length, threads, last = map(k.integer, ["length", "threads", "last"])
         with k.loop(length * k.thread // threads, length * (k.thread + 1) // threads) as row:
             sums = Variable(k, zero)

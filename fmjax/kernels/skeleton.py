@@ -242,7 +242,7 @@ class PairSkeleton(Skeleton):
         super().__init__(f, given, *more)
         assert f.pairs is not None
         k = self.k
-        self.pairs = PairLoops(k, f.pairs, self.data, self.rows.columns)
+        self.pairs = PairLoops(k, f.pairs, self.data, self.rows.columns, given["entry_fields"])
         self.of_blocks = k.table("block_gradients", given["block_gradients"], padded=True).columns
         self.of_blocks.base = self.of_blocks.address(k.thread * k.integer("max_slots"))
 

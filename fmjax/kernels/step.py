@@ -84,11 +84,12 @@ class FusedStep:
             "scores": np.zeros((sizes["examples"], *score.shape), np.float32),
             "example_losses": layout.records(sizes["examples"], number),
         }
+        fields = None
         if f.pairs:
             table = f.pairs.table(row)
-            self._arguments |= PairLoops.arguments(data, table.shape[0])
+            self._arguments["entry_fields"] = fields = PairLoops.entry_fields(data, table.shape[0])
             self._arguments["block_gradients"] = layout.records(slots, table)
-        key = parts.count, self.threads, *(a is None for a in (data.starts, data.values, weight))
+        key = parts.count, self.threads, *(a is None for a in (data.starts, data.values, weight, fields))
         if key not in built:
             built[key] = (PairSkeleton if f.pairs else Skeleton)(
                 f, self._arguments, data, parts, self.threads
