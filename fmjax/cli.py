@@ -58,6 +58,8 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("predict", "write a CSV line for each row of a file", "model", "data")
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy it to the output")
+    add("--interval", type=float, metavar="LEVEL", help="such as 0.9, for a Gibbs model")
+    add("--std", action="store_true", help="the standard deviation, for a Gibbs model")
     writes_csv(add)
 
     add = command("evaluate", "metrics, calibration and unseen values on a file", "model", "data")

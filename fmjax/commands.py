@@ -85,6 +85,10 @@ def predict_command(args: Namespace) -> None:
     kept = _kept(source, args.keep)
     x, unseen = model.encoded(source, count=True)
     columns = _predictions(model, x)
+    if args.std:
+        columns["std"] = model.predict_std(source)
+    if args.interval is not None:
+        columns["lower"], columns["upper"] = model.predict_interval(source, args.interval).T
     write_csv(
         {f"input_{n}" if n in columns else n: c for n, c in kept.items()} | columns, args.output
     )
@@ -99,7 +103,8 @@ def predict_command(args: Namespace) -> None:
 def _predictions(model: Fitted, x: Any) -> dict[str, Any]:
     if model.target.task == "regression":
         return {"prediction": model.outputs(x, "score")["score"]}
-    score, probability, label = model.outputs(x, "score", "probability", "label").values()
+    found = model.outputs(x, "score", "probability", "label")
+    score, probability, label = found["score"], found["probability"], found["label"]
     if model.target.task == "binary":
         return {"probability": probability[:, 1], "score": score, "label": label}
     columns: dict[str, Any] = {}

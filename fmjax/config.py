@@ -5,7 +5,7 @@ docs/config.md says what each key does.
 
 import difflib
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, field
@@ -19,6 +19,7 @@ NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
 Name = str | int  # of a column; or its position, from 0
 Names = tuple[Name, ...]
+DatePart = Literal["day", "weekday", "month", "hour"]
 Auto = Literal["auto"]
 
 
@@ -50,7 +51,7 @@ class DataConfig(Reading, frozen=True, kw_only=True):
     test: str | None = None
     target: Name | None = None
     weight: Name | None = None
-    task: Literal["auto", "binary", "multiclass", "regression"] = "auto"
+    task: Literal["auto", "binary", "multiclass", "regression", "ordinal"] = "auto"
 
     columns: Names | None = None
     ignore: Names = ()
@@ -61,9 +62,12 @@ class DataConfig(Reading, frozen=True, kw_only=True):
     numbers: Literal["auto", "binned", "scaled"] = "auto"
     decimal: Literal[".", ","] | None = None
     date_format: str | None = None
+    date_parts: Annotated[tuple[DatePart, ...], Meta(min_length=1)] = get_args(DatePart)
     min_count: Count = 1
     hash_buckets: Count | None = None
     join: tuple[Join, ...] = ()
+    implicit: tuple[tuple[Name, Name], ...] = ()
+    groups: str | None = None
 
     split: Literal["random", "time", "group"] = "random"
     split_column: Name | None = None
@@ -83,7 +87,7 @@ class ModelConfig(Settings, frozen=True, kw_only=True):
 
 
 class TrainConfig(Settings, frozen=True, kw_only=True):
-    solver: Literal["optax"] = "optax"
+    solver: Literal["optax", "gibbs", "als"] = "optax"
     epochs: Count | None = None
     early_stopping: bool = True
     patience: Count = 3
@@ -106,6 +110,11 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     updates: Literal["auto", "rows", "dense"] = "auto"
     executor: Literal["auto", "fused", "xla"] = "auto"
     threads: Count | None = None
+
+    burn_in: Natural | None = None
+    draws: Count = 500
+    max_megabytes: Positive = 256.0
+    chains: Annotated[int, Meta(ge=1, le=100)] = 1
 
 
 class SweepConfig(Settings, frozen=True, kw_only=True):

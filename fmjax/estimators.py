@@ -39,6 +39,7 @@ class _Estimator(BaseEstimator):
         model: a name, or a `Model` of your own.
         optimizer: a name, or any optax transformation.
         loss: a name, or a function of (score, target).
+        ordinal: fit a regressor's target by ordered probit, with the solver "gibbs" or "als".
         side_tables: {key column: frame}, joined by that column and saved with the model.
         callback: called with an `Epoch` after each one.
         random_state: the seed of training and of the validation split.
@@ -49,6 +50,7 @@ class _Estimator(BaseEstimator):
         history_: a row for each epoch.
         best_epoch_: the epoch that was kept.
         validation_: the evaluation on the validation rows, beside a constant baseline's.
+        diagnostics_: a Gibbs sampler's number of draws, and R-hat.
     """
 
     rank: int = 16
@@ -74,6 +76,13 @@ class _Estimator(BaseEstimator):
     early_stopping: bool = True
     patience: int = 3
     monitor: str | None = None
+    burn_in: int | None = None
+    draws: int = 500
+    max_megabytes: float = 256.0
+    chains: int = 1
+    ordinal: bool = False
+    groups: Any = None
+    implicit: Any = None
     validation_fraction: float | None = None
     split: str = "random"
     split_column: Any = None
@@ -84,6 +93,7 @@ class _Estimator(BaseEstimator):
     dates: Any = None
     ignore: Any = None
     numbers: str = "auto"
+    date_parts: Any = None
     date_format: str | None = None
     decimal: str | None = None
     min_count: int = 1
@@ -120,11 +130,20 @@ class _Estimator(BaseEstimator):
         tables = [getattr(config, table) for table in _TABLES]
         values = {n: getattr(t, n) for t in tables for n in t.__struct_fields__ if n in names}
         values |= {"model": model or config.model.name, "random_state": config.train.seed}
+        values["ordinal"] = config.data.task == "ordinal"
         return cls(**values)._adopt(fitted, getattr(fitted.encoder, "inputs", None))
 
     def predict(self, X: Any) -> np.ndarray:
         """Labels, or the predictions of a regression."""
         return self._fitted().predict(self._input(X))
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
+        """[rows, 2], with `solver="gibbs"`: of a new observation, or of a probability."""
+        return self._fitted().predict_interval(self._input(X), level)
+
+    def predict_std(self, X: Any) -> np.ndarray:
+        """[rows]: the standard deviation of the same."""
+        return self._fitted().predict_std(self._input(X))
 
     def unseen(self, X: Any) -> dict[str, int]:
         """For each column, the number of rows with a value that training did not meet."""
@@ -160,6 +179,7 @@ class _Estimator(BaseEstimator):
         found = fit(problem, config, custom, start=start, progress=bool(self.verbose))
         self.history_, self.best_epoch_ = found.history, found.best_epoch
         self.validation_, self.executor_ = found.validation, found.executor
+        self.diagnostics_ = found.diagnostics
         return self._adopt(found.model, getattr(problem.encoder, "inputs", None))
 
     def _target(self, y: np.ndarray, classes: Any) -> Target | None:
@@ -184,11 +204,16 @@ class _Estimator(BaseEstimator):
             "name": values.get("model"),
             "seed": seed,
             "split_seed": seed,
-            "task": self._task,
         }
         for name in ("categorical", "numeric", "multivalued", "dates", "ignore"):
             values[name] = [values[name]] if isinstance(values[name], str | int) else values[name]
+        if self.ordinal and self._task != "regression":
+            raise InputError("ordinal targets are for FMRegressor")
+        values["task"] = "ordinal" if self.ordinal else self._task
+        values["groups"] = self.groups and os.fspath(self.groups)
         if update:
+            if self.solver != "optax":
+                raise InputError("partial_fit needs solver='optax'")
             values["epochs"] = 1
         tables = {
             table: {

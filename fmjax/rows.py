@@ -171,6 +171,19 @@ class Rows:
         csr.eliminate_zeros()
         return csr
 
+    def fields_by_position(self) -> np.ndarray | None:
+        """If every row has m features and each keeps its place, the places are fields."""
+        if self.starts is None and len(self):
+            firsts = column_ranges(self.ids)[0][1:]
+            return np.repeat(np.arange(len(firsts) + 1), np.diff([0, *firsts, self.features]))
+        lengths = self.lengths
+        if not self.ids.size or (lengths != lengths[0]).any():
+            return None
+        fields, place = np.zeros(self.features, np.int32), np.arange(lengths[0])
+        ids = self.ids.reshape(len(self), -1)
+        fields[ids] = place
+        return fields if (fields[ids] == place).all() else None
+
     def counts(self, weight: np.ndarray | None = None) -> np.ndarray:
         """[features]: the number, or the total weight, of the rows that hold each feature."""
         total = np.zeros(self.features)

@@ -53,9 +53,9 @@ class Task(NamedTuple):
         x = checked_input(x, features)
         if not len(x):
             raise InputError("there are no rows")
-        y = _column(y, "y", len(x), *self.bounds)
+        y = checked_column(y, "y", len(x), *self.bounds)
         if weight is not None:
-            weight = _column(weight, "weight", len(x), 0, np.inf)
+            weight = checked_column(weight, "weight", len(x), 0, np.inf)
             if not weight.any():
                 raise InputError("every sample weight is zero")
         return Dataset(x, y, weight)
@@ -66,7 +66,7 @@ def _each(loss: losses.Loss, scores: Any, y: Any) -> Any:
     return jax.vmap(loss)(scores, y)
 
 
-def _column(values: Any, name: str, rows: int, low: float, high: float) -> np.ndarray:
+def checked_column(values: Any, name: str, rows: int, low: float, high: float) -> np.ndarray:
     if np.shape(values) != (rows,):
         raise InputError(f"{name} has shape {np.shape(values)}, but there are {rows} rows")
     floats = finite_floats(values, name)

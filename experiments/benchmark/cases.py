@@ -20,6 +20,10 @@ def epoch(name: str, options: dict) -> Case:
     return Case("epoch", name, "epoch", "xlearn_epoch", options)
 
 
+def gibbs(name: str, **options: object) -> Case:
+    return Case("gibbs", name, "gibbs", "myfm_gibbs", options)
+
+
 CASES = [
     epoch("click log, rank 16", clicks()),
     *(epoch(f"click log, rank {rank}", clicks(rank=rank)) for rank in (4, 10, 64)),
@@ -49,6 +53,10 @@ CASES = [
     Case("models", "third order", "epoch", "ours:epoch", clicks(model="hofm"), clicks()),
     Case("models", "FFM, rank 4", "epoch", "xlearn_epoch", clicks(model="ffm", rank=4)),
     Case("models", "DeepFM", "epoch", "torch_deepfm", clicks(model="deepfm")),
+    gibbs("ML-1M, rank 32, 100 sweeps", data="ml-1m", rank=32, sweeps=100),
+    gibbs("flights, rank 16, 100 sweeps", data="flights", rank=16, sweeps=100),
+    gibbs("ML-100K, rank 10, 200 sweeps", data="u1", rank=10, sweeps=200),
+    gibbs("the same with implicit sets as blocks", data="u1", rank=10, sweeps=200, sets=True),
     Case("fit", "estimator, 3 epochs", "fit", "modern_fm_fit", clicks(epochs=3)),
     Case("command", "text to saved model, 5 epochs", "command", "xlearn_command", clicks(epochs=5)),
     Case("command", "flights", "flights_command", "ours:import_allowance", {}),

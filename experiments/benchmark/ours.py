@@ -7,7 +7,7 @@ import tempfile
 
 import numpy as np
 from timing import log_loss, serve, timed
-from workloads import Workload, dense_rows
+from workloads import Workload, dense_rows, quality, real
 
 import fmjax
 
@@ -148,6 +148,16 @@ def dense(rows: int, features: int, batch_size: int) -> dict:
         "cold": history[0]["seconds"],
         "seconds": np.median([h["seconds"] for h in history[1:]]),
     }
+
+
+def gibbs(data: str, rank: int, sweeps: int, sets: bool = False) -> dict:
+    x, y, x_test, y_test = real(data)
+    implicit = [("user", "item"), ("item", "user")] if sets else None
+    kind = fmjax.FMClassifier if y.max() == 1 else fmjax.FMRegressor
+    model = kind(rank, solver="gibbs", epochs=sweeps, categorical=list(x), implicit=implicit)
+    found = timed(lambda: model.fit(x, y))
+    predicted = model.predict_proba(x_test)[:, 1] if y.max() == 1 else model.predict(x_test)
+    return found | quality(predicted, y_test)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from timing import log_loss, serve, timed
-from workloads import Workload, dense_rows
+from workloads import Workload, dense_rows, quality, real
 
 CORES = len(os.sched_getaffinity(0))
 XLEARN = """
@@ -130,6 +130,33 @@ def torch_deepfm(work: Workload, **_: object) -> dict:
             optimizer.step()
 
     return {"seconds": timed(steps)["seconds"] * work.rows / size}
+
+
+def myfm_gibbs(data: str, rank: int, sweeps: int, sets: bool = False) -> dict:
+    import myfm
+    from scipy.sparse import csr_matrix
+    from sklearn.preprocessing import OneHotEncoder, normalize
+
+    x, y, x_test, y_test = real(data)
+    encoder = OneHotEncoder(handle_unknown="ignore").fit(x.astype(str))
+    sizes = [len(levels) for levels in encoder.categories_]
+    train, test = (csr_matrix(encoder.transform(f.astype(str))) for f in (x, x_test))
+    blocks: list[list] = [[], []]
+    if sets:  # each user's items, and each item's users, with a last row for the unknown
+        sides = [slice(sizes[0]), slice(sizes[0], None)]
+        for own, other in (sides, sides[::-1]):
+            members = normalize(train[:, own].T @ train[:, other]).tocsr()
+            members.resize(members.shape[0] + 1, members.shape[1])
+            sizes.append(members.shape[1])
+            for found, rows in zip(blocks, (train[:, own], test[:, own]), strict=True):
+                index = np.where(rows.getnnz(1), np.ravel(rows.argmax(1)), members.shape[0] - 1)
+                found.append(myfm.RelationBlock(index, members))
+    model = (myfm.MyFMClassifier if y.max() == 1 else myfm.MyFMRegressor)(rank)
+    began = time.perf_counter()
+    model.fit(train, y, blocks[0], n_iter=sweeps, n_kept_samples=sweeps - 5, group_shapes=sizes)
+    seconds = time.perf_counter() - began
+    predict = model.predict_proba if y.max() == 1 else model.predict
+    return {"seconds": seconds} | quality(predict(test, blocks[1]), y_test)
 
 
 if __name__ == "__main__":

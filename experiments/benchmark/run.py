@@ -7,6 +7,7 @@ docs/benchmarks.md gives the set-up and the method.
 
 import argparse
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -26,7 +27,11 @@ def call(python: str, side: str, job: str, options: dict, folder: Path) -> dict:
         if job.startswith("xlearn") or job in ("parse", "command"):
             work.text("train", options.get("model") == "ffm")
     line = [python, HERE / f"{side}.py", job, json.dumps(options | {"folder": str(folder)})]
-    return json.loads(subprocess.check_output(line, text=True).splitlines()[-1])
+    return json.loads(
+        subprocess.check_output(
+            line, text=True, env={"TQDM_DISABLE": "1"} | os.environ
+        ).splitlines()[-1]
+    )
 
 
 def measure(case: Case, args: argparse.Namespace) -> dict:

@@ -1,5 +1,6 @@
 """Synthetic rows for the benchmark, written once to a scratch folder."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -100,3 +101,30 @@ def _matrix(arrays: dict[str, np.ndarray]) -> csr_array:
 def dense_rows(rows: int, features: int) -> tuple[np.ndarray, np.ndarray]:
     x = np.random.default_rng(0).standard_normal((rows, features), "f4")
     return x, x[:, 0] * x[:, 1] + x[:, 2]
+
+
+def real(name: str) -> tuple:
+    """(training frame, its targets, test frame, its targets). MovieLens is under FMJAX_DATA."""
+    import pandas as pd
+
+    folder = Path(os.environ.get("FMJAX_DATA", "."))
+    if name == "flights":
+        folder = Path(__file__).parents[2] / "fmjax/data/datasets"
+        frames = [pd.read_parquet(folder / f"flights-{s}.parquet") for s in ("train", "test")]
+    elif name == "ml-1m":
+        frames = [
+            pd.read_csv(folder / f"ml-1m/{s}.csv.gz").rename(columns={"movie": "item"})
+            for s in ("train", "test")
+        ]
+    else:
+        options = {"sep": "\t", "names": ["user", "item", "rating"], "usecols": [0, 1, 2]}
+        frames = [pd.read_csv(folder / f"ml-100k/{name}.{s}", **options) for s in ("base", "test")]
+    return tuple(part for f in frames for part in (f.iloc[:, :-1], f.iloc[:, -1].to_numpy()))
+
+
+def quality(predicted: np.ndarray, y: np.ndarray) -> dict[str, float]:
+    from sklearn.metrics import roc_auc_score, root_mean_squared_error
+
+    if y.max() == 1:
+        return {"auc": roc_auc_score(y, predicted)}
+    return {"rmse": root_mean_squared_error(y, predicted)}

@@ -99,8 +99,13 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
 
     @property
     def groups(self) -> np.ndarray:
-        """[features]: the number of each one's part, within which a penalty or prior is shared."""
+        """[features]: the number of each one's part, within which a penalty is shared."""
         return self._per_feature(list(range(len(self.parts))))
+
+    @property
+    def prior_groups(self) -> np.ndarray:
+        """As `groups`, with all scaled numbers as one: one feature cannot teach a prior."""
+        return np.maximum(self.groups - max(len(self._numbers) - 1, 0), 0)
 
     @property
     def needed(self) -> list[str]:
@@ -108,6 +113,18 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         joined = {name for side in self.sides for name in side.columns}
         own = [name for name in self.columns if name not in joined]
         return list(dict.fromkeys(own + [side.key for side in self.sides]))
+
+    def stand_ins(self) -> np.ndarray:
+        """[features]: those that stand for unseen values."""
+        found = np.zeros(self.features, bool)
+        found[[offset for offset, part in self._singles if part.rare]] = True
+        return found
+
+    def with_stand_ins(self) -> TableEncoder:
+        """With a rare bucket for each category, even one that no row will train."""
+        plain = [part for _, part in self._singles if part.part != "exact" and not part.buckets]
+        parts = [msgspec.structs.replace(p, rare=True) if p in plain else p for p in self.parts]
+        return msgspec.structs.replace(self, parts=parts)
 
     def check(self) -> None:
         """For one that came from a file."""
@@ -141,7 +158,7 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
 
     def encode(self, table: Table, count: bool = False) -> Encoded:
         """Rows, or a matrix if `dense`. Unseen values are always counted, as that is free."""
-        table, unseen = _joined(self._aligned(table), self.sides)
+        table, unseen = _joined(self.aligned(table), self.sides)
         numbers, singles, sets = self._numbers, self._singles, self._sets
         shape = len(table), self._block.width + len(singles)
         ids = np.empty(shape, np.int32)
@@ -177,7 +194,7 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         """
         newer = {(side.key, *side.columns): side for side in sides}
         updated = [s.updated(newer.get((s.key, *s.columns), s)) for s in self.sides]
-        table, _ = _joined(self._aligned(table), updated)
+        table, _ = _joined(self.aligned(table), updated)
         parts, origins = [], []
         for offset, part in zip(self.offsets, self.parts, strict=True):
             new = part
@@ -189,7 +206,7 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         grown = msgspec.structs.replace(self, parts=parts, sides=updated)
         return grown, np.concatenate(origins or [np.zeros(1, int)])
 
-    def _aligned(self, table: Table) -> Table:
+    def aligned(self, table: Table) -> Table:
         """Columns go by position only where one side has no names."""
         if table.names == self.inputs:
             return table

@@ -141,8 +141,11 @@ def _category(table: Table, column: Column) -> Category:
 def _date_parts(column: Column, config: DataConfig) -> list[Field] | str:
     dates, spelling = column.dates(config.date_format)
     known = [moment for moment in dates.values if moment is not None]
-    parts = [part for part, of in DATE_PARTS.items() if len(set(map(of, known))) > 1]
-    return [Category(column.name, part=part, spelling=spelling) for part in parts or ["day"]]
+    parts = [p for p in dict.fromkeys(config.date_parts) if len(set(map(DATE_PARTS[p], known))) > 1]
+    return [
+        Category(column.name, part=part, spelling=spelling)
+        for part in parts or config.date_parts[:1]
+    ]
 
 
 def _decimal(column: Column, config: DataConfig) -> str | None:

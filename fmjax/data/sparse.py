@@ -12,7 +12,7 @@ import numpy as np
 from fmjax.config import Count
 from fmjax.data.table import Column
 from fmjax.errors import InputError
-from fmjax.rows import MAX_FEATURES, Rows, column_ranges
+from fmjax.rows import MAX_FEATURES, Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ class SparseEncoder(msgspec.Struct, tag="sparse", dict=True, eq=False):
     def fit(cls, data: Sparse) -> SparseEncoder:
         rows = data.rows
         seen, scale = _met(rows), _scale(rows)
-        fields = _fields_by_position(rows) if rows.fields is None else rows.fields
+        fields = rows.fields_by_position() if rows.fields is None else rows.fields
         if fields is not None:
             fields = renumbered(fields)
         return cls(seen, scale, fields, data.buckets)
@@ -91,11 +91,17 @@ class SparseEncoder(msgspec.Struct, tag="sparse", dict=True, eq=False):
         """The features that share a penalty or a prior."""
         return self.fields
 
+    prior_groups = groups
+
     @property
     def columns(self) -> list[str]:
         if self.field_of is None:
             return ["features"]
         return [f"field {i}" for i in range(self.fields.max() + 1)]
+
+    def stand_ins(self) -> np.ndarray:
+        """[features]: those that stand for unseen values."""
+        return np.zeros(self.features, bool)
 
     def check(self) -> None:
         """For one that came from a file."""
@@ -175,17 +181,3 @@ def _scale(rows: Rows) -> np.ndarray | None:
     largest = np.ones(rows.features, np.float32)
     np.maximum.at(largest, rows.ids.ravel(), abs(rows.values).ravel())
     return 1 / largest
-
-
-def _fields_by_position(rows: Rows) -> np.ndarray | None:
-    """If every row has m features and each keeps its place, the places are fields."""
-    if rows.starts is None and len(rows):
-        firsts = column_ranges(rows.ids)[0][1:]
-        return np.repeat(np.arange(len(firsts) + 1), np.diff([0, *firsts, rows.features]))
-    lengths = rows.lengths
-    if not rows.ids.size or (lengths != lengths[0]).any():
-        return None
-    fields, place = np.zeros(rows.features, np.int32), np.arange(lengths[0])
-    ids = rows.ids.reshape(len(rows), -1)
-    fields[ids] = place
-    return fields if (fields[ids] == place).all() else None

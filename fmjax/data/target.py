@@ -23,6 +23,7 @@ class Target(msgspec.Struct, dict=True, eq=False):
         classes: the labels in sorted order. With two, the second is the positive one.
         dtype: the NumPy type that the labels came in.
         offset, scale: a regression is trained on (y − offset) / scale.
+        levels: the values of an ordinal target, which is otherwise a regression's.
     """
 
     column: str
@@ -32,13 +33,14 @@ class Target(msgspec.Struct, dict=True, eq=False):
     offset: float = 0.0
     scale: float = 1.0
     decimal: str | None = None
+    levels: list[float] = []  # noqa: RUF012
 
     @classmethod
     def fit(
         cls, y: Column, task: str, weight: np.ndarray | None, decimal: str | None = None
     ) -> Target:
         """`task` may be "auto": two values are binary, and more numbers than that a regression."""
-        if task != "regression":
+        if task not in ("regression", "ordinal"):
             found = _labels(y, decimal)
             if task != "auto" or len(found) == 2 or any(isinstance(label, str) for label in found):
                 return cls.of_classes(y.name, found, task)
@@ -52,7 +54,10 @@ class Target(msgspec.Struct, dict=True, eq=False):
         mean = np.average(values / size, weights=weight)
         spread = np.average((values / size - mean) ** 2, weights=weight) ** 0.5
         scale = spread * size if spread > 1e-14 else 1.0
-        return cls(y.name, "regression", [], None, float(mean * size), float(scale), decimal)
+        levels = np.unique(values).tolist() if task == "ordinal" else []
+        return cls(
+            y.name, "regression", [], None, float(mean * size), float(scale), decimal, levels
+        )
 
     @classmethod
     def of_classes(cls, name: str, labels: Any, task: str = "auto") -> Target:
@@ -68,7 +73,7 @@ class Target(msgspec.Struct, dict=True, eq=False):
 
     @cached_property
     def labels(self) -> np.ndarray:
-        return np.array(self.classes, self.dtype)
+        return np.array(self.classes or self.levels, self.dtype)
 
     @cached_property
     def objective(self) -> Task:
@@ -86,7 +91,9 @@ class Target(msgspec.Struct, dict=True, eq=False):
 
     def check(self) -> None:
         """For one that came from a file."""
-        counted = {"regression": 0, "binary": 2}.get(self.task, max(len(self.classes), 3))
+        counted = {"regression": len(self.levels), "binary": 2}.get(
+            self.task, max(len(self.classes), 3)
+        )
         try:
             if self.labels.shape == (counted,):
                 return
@@ -97,6 +104,8 @@ class Target(msgspec.Struct, dict=True, eq=False):
     def describe(self) -> str:
         if self.task == "binary":
             return f"target, binary: {self.classes[1]} against {self.classes[0]}"
+        if self.levels:
+            return f"target, ordinal: {len(self.levels)} values"
         return f"target, {self.task}" + f": {len(self.classes)} classes" * bool(self.classes)
 
     def numbers(self, y: Column) -> np.ndarray:

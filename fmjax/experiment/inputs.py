@@ -68,7 +68,13 @@ def read_inputs(data: DataConfig, start: Fitted | None = None) -> Inputs:
 
 def fingerprint(data: DataConfig) -> str:
     """A short hash of the content of the files."""
-    names = [data.train, data.validation, data.test, *(join.path for join in data.join)]
+    names = [
+        data.train,
+        data.validation,
+        data.test,
+        data.groups,
+        *(join.path for join in data.join),
+    ]
     return content_hash([bundled.locate(name) for name in names if name])
 
 

@@ -61,16 +61,19 @@ def figure(charts: Sequence[str], across: int = 2) -> str:
 
 
 def curves(history: list[dict[str, float]], best_epoch: int) -> list[str]:
-    epochs = [row["epoch"] for row in history]
+    """A panel for each figure of the history, with a line for each chain."""
+    chains: dict[str, list[dict[str, float]]] = {}
+    for row in history:
+        chains.setdefault(f"chain {row.get('chain', 0)}", []).append(row)
     return [
         chart(
             "training loss" if key == "loss" else key.replace("_", " "),
             "epoch",
-            {key: (epochs, [row[key] for row in history])},
+            {n: ([r["epoch"] for r in rows], [r[key] for r in rows]) for n, rows in chains.items()},
             best_epoch,
         )
         for key in history[0]
-        if key not in ("epoch", "seconds")
+        if key not in ("chain", "epoch", "seconds")
     ]
 
 

@@ -25,9 +25,13 @@ def page(title: str, body: str) -> str:
 
 def run_body(run: Any) -> str:
     m = run.metrics
+    kept = f"Epoch {m['best_epoch']} of {m['epochs']} was kept."
+    if "draws" in m:
+        r_hat = (f"{k.replace('_', ' ')} {v:.2f}" for k, v in m.get("r_hat", {}).items())
+        kept = f"{m['draws']} draws of {m['epochs']} sweeps were kept. R-hat: {', '.join(r_hat)}."
     summary = (
-        f"{repr(run.model)[7:-1]}. Epoch {m['best_epoch']} of {m['epochs']} was kept. It took "
-        f"{m['seconds']:.1f} s on the {m['executor']} executor ({m['executor_reason']})."
+        f"{repr(run.model)[7:-1]}. {kept} It took {m['seconds']:.1f} s on the {m['executor']} "
+        f"executor ({m['executor_reason']})."
     )
     panels = curves(run.history, m["best_epoch"]) + _calibration(m["calibration"])
     return (

@@ -161,6 +161,7 @@ def solve(
         "epochs": len(found.history),
         "best_epoch": found.best_epoch,
         "refitted": found.refitted,
+        **(found.diagnostics or {}),
         "seconds": time.perf_counter() - (began or fitting),
         "train_seconds": trained - fitting,
         "executor": found.executor,

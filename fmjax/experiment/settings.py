@@ -22,7 +22,7 @@ _TABLES: dict[str, Any] = {
     "train": TrainConfig,
     "sweep": SweepConfig,
 }
-_PATHS = ("train", "validation", "test")
+_PATHS = ("train", "validation", "test", "groups")
 
 
 def load_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Config:

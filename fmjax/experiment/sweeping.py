@@ -123,7 +123,7 @@ class _Runner:
     def __init__(self, custom: Custom, plan: SweepConfig) -> None:
         self.custom, self.plan = custom.settle(), plan
         self._inputs = lru_cache(1)(read_inputs)
-        self._problem = lru_cache((plan.folds or 0) + 1)(self._prepare)
+        self._problem = lru_cache((plan.folds or 1) + 1)(self._prepare)
 
     def metric(self, config: Config) -> str:
         known = list(self._prepared(config, None)[1].target.objective.metrics)
@@ -157,9 +157,11 @@ class _Runner:
 
     def _prepared(self, config: Config, fold: int | None) -> tuple[Inputs, Problem]:
         config = self._selectable(config)
-        return self._problem(config.data, config.train.early_stopping, fold)
+        return self._problem(config.data, config.train.early_stopping, config.train.solver, fold)
 
-    def _prepare(self, data: DataConfig, stops: bool, fold: int | None) -> tuple[Inputs, Problem]:
+    def _prepare(
+        self, data: DataConfig, stops: bool, solver: str, fold: int | None
+    ) -> tuple[Inputs, Problem]:
         inputs = self._inputs(data)
         if fold is not None and self.plan.folds:
             folds = assign_folds(inputs.train.x, self.plan.folds, data)
@@ -167,7 +169,7 @@ class _Runner:
             if not len(parts[1]):
                 raise InputError(f"there are too few rows or groups for {self.plan.folds} folds")
             inputs = inputs._replace(train=parts[0], test=parts[1])
-        config = load_config(Config(data=data), {"train.early_stopping": stops})
+        config = load_config(Config(data=data), {"early_stopping": stops, "solver": solver})
         return inputs, prepare(
             *inputs[:2], config, sides=inputs.sides, standardise=self.custom.loss is None
         )

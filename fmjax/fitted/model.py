@@ -16,6 +16,7 @@ from fmjax.config import Reading
 from fmjax.data.crosses import with_crosses
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.examples import Examples
+from fmjax.data.relational import encode_blocked
 from fmjax.data.sources import Source, as_source
 from fmjax.data.sparse import Encoded, Sparse
 from fmjax.data.table import Table
@@ -26,10 +27,13 @@ from fmjax.fitted import storage
 from fmjax.fitted.evaluation import measure
 from fmjax.fitted.record import Arrays, Encoder, Record
 from fmjax.models import catalog
+from fmjax.models.fm import FM
 from fmjax.models.forms import Params
 from fmjax.models.interface import Model, Tree, stacked
 from fmjax.rows import Dataset, Rows, finite_floats
 from fmjax.tasks import LINKS
+
+MIN_BLOCKED_ROWS = 2000  # fewer are scored sooner written out
 
 
 class Fitted:
@@ -48,11 +52,14 @@ class Fitted:
         self.record, self.custom = record, custom
         self.config, self.encoder, self.target = record.config, record.encoder, record.target
         self.model = with_outputs(catalog.build(self.config.model, custom).current(), self.target)
+        if record.posterior is not None:
+            self.model = stacked(FM, record.posterior.noise.size)
         self.crosses = (self.config.model.buckets or 1) if self.config.model.name == "poly2" else 0
         self.params = from_arrays(record.params, self.model.tables)
 
     @property
     def classes_(self) -> np.ndarray:
+        """The labels, or the values of an ordinal target."""
         return self.target.labels
 
     @property
@@ -62,26 +69,46 @@ class Fitted:
 
     def encode(self, X: Any) -> Rows | np.ndarray:
         """The ids and values that the model sees; a matrix for the dense form."""
-        return self.encoded(X).x
+        return self.encoded(X, blocked=False).x
 
     def unseen(self, X: Any) -> dict[str, int]:
         """For each column, the number of rows with a value that training did not meet."""
         return self.encoded(X, count=True).unseen
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Raw scores: logits, [rows] or [rows, classes]; or the predictions of a regression."""
-        return self.outputs(self.encode(X), "score")["score"]
+        """Raw scores: logits or probits, [rows] or [rows, classes]; or the predicted numbers."""
+        return self.outputs(self.encoded(X).x, "score")["score"]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """[rows, classes], in the order of `classes_`."""
-        if self.target.task == "regression":
+        if not len(self.classes_):
             raise InputError("a regression has no probabilities; use predict")
-        return self.outputs(self.encode(X), "probability")["probability"]
+        return self.outputs(self.encoded(X).x, "probability")["probability"]
 
     def predict(self, X: Any) -> np.ndarray:
         """Labels, or the predictions of a regression."""
         kind = "score" if self.target.task == "regression" else "label"
-        return self.outputs(self.encode(X), kind)[kind]
+        return self.outputs(self.encoded(X).x, kind)[kind]
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
+        """[rows, 2]: where a new observation falls with probability `level`, noise included.
+
+        For a binary target it is an interval of the probability. It needs `solver="gibbs"`.
+        """
+        if not 0 < level < 1:
+            raise InputError(f"the level must be between 0 and 1, such as 0.9, not {level}")
+        ends = self._sampled().interval(self.encoded(X).x, level, bool(self.target.classes))
+        return self.target.labels[ends] if self.target.levels else self.in_units(ends)
+
+    def predict_std(self, X: Any) -> np.ndarray:
+        """[rows]: the standard deviation of what `predict_interval` bounds."""
+        return self.target.scale * self._sampled().spread(
+            self.encoded(X).x, bool(self.target.classes)
+        )
+
+    def in_units(self, scores: Any) -> Any:
+        """From the standardised scale of a regression to the target's own."""
+        return scores if self.target.classes else scores * self.target.scale + self.target.offset
 
     def evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Any]:
         """Metrics, a constant baseline's, calibration, and each column's share of unseen values.
@@ -105,11 +132,19 @@ class Fitted:
         return pd.DataFrame(np.column_stack([w, v]), pd.Index(self.feature_names), columns)
 
     def fm_params(self) -> Params:
-        """The `Params` with which `score_sparse` on the encoded rows gives `decision_function`."""
+        """The `Params` with which `score_sparse` on the encoded rows gives `decision_function`.
+
+        The mean score of D draws is itself an FM's, with their factors side by side over √D. For an
+        ordinal target it is the latent score, less the mean of the cuts.
+        """
         if self.config.model.name != "fm" or self.target.task == "multiclass":
             raise InputError("this needs a second-order FM (model.name = 'fm') with one output")
-        (w0, w, v), offset, scale = self.params, self.target.offset, self.target.scale
-        return Params(np.asarray(w0 * scale + offset), w * scale, v * scale**0.5)  # type: ignore[arg-type]
+        (w0, w, v), scale = self.params, self.target.scale
+        if self.record.posterior is not None:
+            w0, w, v = w0.mean(), w.mean(1), v.reshape(len(v), -1) / len(w0) ** 0.5
+            if self.record.posterior.levels is not None:
+                return Params(w0 - np.float32(self.record.posterior.cuts.mean()), w, v)
+        return Params(np.asarray(self.in_units(w0)), w * scale, v * scale**0.5)  # type: ignore[arg-type]
 
     def save(self, path: StrPath) -> None:
         """Write one file that holds everything, atomically."""
@@ -147,34 +182,51 @@ class Fitted:
             weight = None
         return Examples.within(source, self.target.column, weight, self.config.data.decimal)
 
-    def encoded(self, X: Any, count: bool = False) -> Encoded:
-        found = encode(self.encoder, self.source(X), count)
+    def encoded(self, X: Any, count: bool = False, blocked: bool = True) -> Encoded:
+        source = self.source(X)
+        blocked &= self.record.posterior is not None and len(source) >= MIN_BLOCKED_ROWS
+        found = encode(self.encoder, source, count, blocked)
         return found._replace(x=with_crosses(found.x, self.crosses)) if self.crosses else found
 
-    def scores(self, x: Rows | np.ndarray) -> np.ndarray:
+    def scores(self, x: Any) -> np.ndarray:
         """The scores of encoded rows as the metrics take them: logits, or standardised."""
-        scores = self._raw(x)
-        if self.record.link == "logistic":
-            return scores
-        from scipy.special import log_ndtr
+        if self.record.link == "logistic" or not self.target.classes:
+            return self._raw(x)
+        negative, positive = np.log(self.outputs(x, "probability")["probability"].clip(1e-15)).T
+        return positive - negative
 
-        return log_ndtr(scores) - log_ndtr(-scores)
-
-    def outputs(self, x: Rows | np.ndarray, *kinds: str) -> dict[str, np.ndarray]:
+    def outputs(self, x: Any, *kinds: str) -> dict[str, np.ndarray]:
         """Any of "score", "probability" and "label", for encoded rows."""
-        scores, target, found = self._raw(x), self.target, {}
-        if "score" in kinds:
-            found["score"] = scores if target.classes else scores * target.scale + target.offset
-        if "probability" in kinds:
+        draws, found = self._draws, {}
+        if "score" in kinds or draws is None:
+            found["score"] = scores = self.in_units(self._raw(x))
+        if draws is not None and kinds != ("score",):
+            found["probability"] = scores = draws.probabilities(x)
+        elif "probability" in kinds:
             found["probability"] = LINKS[self.record.link if scores.ndim == 1 else "softmax"](
                 scores
             )
         if "label" in kinds:
             chosen = scores.argmax(1) if scores.ndim == 2 else (scores > 0).view(np.int8)
-            found["label"] = target.labels[chosen]
+            found["label"] = self.target.labels[chosen]
         return found
 
+    def _sampled(self) -> Any:
+        if self._draws is None or not self._draws.posterior.sampled:
+            raise InputError("intervals need a model fitted with the solver gibbs")
+        return self._draws
+
+    @cached_property
+    def _draws(self) -> Any:
+        if self.record.posterior is None:
+            return None
+        from fmjax.fitted.posterior import Draws
+
+        return Draws(self.params, self.record.posterior, self.config.train.threads)
+
     def _raw(self, x: Any) -> np.ndarray:
+        if self._draws is not None:
+            return self._draws.mean(x)
         scores = self._scorer(x).astype(np.float64)
         if self.record.normalized:
             scores = _normalized(self.params, x, scores)
@@ -218,10 +270,13 @@ def with_outputs(model: Model, target: Any) -> Model:
     return stacked(model, len(target.classes)) if target.task == "multiclass" else model
 
 
-def encode(encoder: Encoder, source: Source, count: bool = False) -> Encoded:
+def encode(encoder: Encoder, source: Source, count: bool = False, blocked: bool = False) -> Encoded:
+    """With `blocked`, side tables stay blocks."""
     if isinstance(encoder, TableEncoder):
         if isinstance(source, Sparse):
             raise InputError(f"{source.source} is sparse, but the model was trained on a table")
+        if blocked and encoder.sides:
+            return encode_blocked(encoder, source)
         return encoder.encode(source, count)
     return encoder.encode(as_sparse(source), count)
 
@@ -271,10 +326,16 @@ def _check_shapes(fitted: Fitted) -> None:
         if array.size and not (np.isfinite(array.min()) and np.isfinite(array.max())):
             raise InputError("the parameters are not all finite")
     fitted.target.check()
+    if (posterior := fitted.record.posterior) is not None:
+        classes = 2 if posterior.levels is None else posterior.levels.size
+        if posterior.noise.ndim != 1 or posterior.cuts.shape != (posterior.noise.size, classes - 1):
+            raise InputError("the draws do not match their cuts")
 
 
 def without_paths(config: Any) -> Any:
     """A model's config names no file: it may be shared, and its side tables are inside it."""
-    data = msgspec.structs.replace(config.data, train="", validation=None, test=None, join=())
+    data = msgspec.structs.replace(
+        config.data, train="", validation=None, test=None, join=(), groups=None
+    )
     train = msgspec.structs.replace(config.train, start=None)
     return msgspec.structs.replace(config, data=data, train=train)

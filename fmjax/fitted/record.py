@@ -31,11 +31,27 @@ class Progress(msgspec.Struct, eq=False):
     learning_rate: float
 
 
+class Posterior(msgspec.Struct, eq=False):
+    """What goes with the draws of Gibbs sampling, or with the one result of ALS.
+
+    Attributes:
+        noise: [draws], the standard deviation of a regression's noise.
+        cuts: [draws, classes − 1], between the classes of a probit.
+        levels: the values of an ordinal target, standardised.
+        sampled: False for ALS.
+    """
+
+    noise: np.ndarray
+    cuts: np.ndarray
+    levels: np.ndarray | None
+    sampled: bool
+
+
 class Record(msgspec.Struct, eq=False, kw_only=True):
     """
     Attributes:
         config: the settings, without the paths of the data.
-        params: the model's parameters.
+        params: the model's parameters; with a `posterior`, each table has a draw on axis 1.
         baseline: the best constant score on the training rows; None for an imported model.
         headerless: the number of columns in the training file, if it had no header.
         link: from a score to a probability.
@@ -53,3 +69,4 @@ class Record(msgspec.Struct, eq=False, kw_only=True):
     normalized: bool = False
     clip: tuple[float, float] | None = None
     progress: Progress | None = None
+    posterior: Posterior | None = None

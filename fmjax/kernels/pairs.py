@@ -34,7 +34,9 @@ def positional(rows: Rows) -> bool:
 class PairLoops:
     """Emits the loops. They read the blocks straight from the table."""
 
-    def __init__(self, k: Kernel, f: PairArithmetic, data: Entries, columns: Any, fields: Any) -> None:
+    def __init__(
+        self, k: Kernel, f: PairArithmetic, data: Entries, columns: Any, fields: Any
+    ) -> None:
         self.k, self.f, self.data, self.table = k, f, data, f.table(columns)
         self.fields = None if fields is None else k.integers("entry_fields", fields)
 

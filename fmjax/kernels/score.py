@@ -66,7 +66,9 @@ class FusedScore:
         run_on(threads, work)
         return scores
 
-    def _build(self, rows: Rows, parts: layout.Parts, fields: Any) -> tuple[Compiled, tuple[int, ...]]:
+    def _build(
+        self, rows: Rows, parts: layout.Parts, fields: Any
+    ) -> tuple[Compiled, tuple[int, ...]]:
         f, k = self._f, Kernel()
         data = layout.Entries(k, rows, parts)
         shared, table = (

@@ -89,7 +89,11 @@ class FusedStep:
             table = f.pairs.table(row)
             self._arguments["entry_fields"] = fields = PairLoops.entry_fields(data, table.shape[0])
             self._arguments["block_gradients"] = layout.records(slots, table)
-        key = parts.count, self.threads, *(a is None for a in (data.starts, data.values, weight, fields))
+        key = (
+            parts.count,
+            self.threads,
+            *(a is None for a in (data.starts, data.values, weight, fields)),
+        )
         if key not in built:
             built[key] = (PairSkeleton if f.pairs else Skeleton)(
                 f, self._arguments, data, parts, self.threads

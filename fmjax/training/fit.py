@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from fmjax.config import Config
+from fmjax.config import Config, TrainConfig
 from fmjax.data.crosses import default_buckets
 from fmjax.errors import InputError
 from fmjax.executors.choice import Scorer
@@ -13,10 +13,14 @@ from fmjax.fitted.evaluation import measure
 from fmjax.fitted.model import Fitted, to_arrays, with_outputs, without_paths
 from fmjax.fitted.record import Record
 from fmjax.models import catalog
+from fmjax.models.interface import Tree
 from fmjax.training.descend import Custom, Descender
 from fmjax.training.folds import side_by_side
-from fmjax.training.loop import Result
 from fmjax.training.problem import Problem
+
+_OPTAX_KEYS = "optimizer learning_rate schedule clip l1 loss batch_size gradient updates".split()
+_GIBBS_KEYS = "burn_in draws max_megabytes chains".split()
+_NOT_FOR = {"optax": _GIBBS_KEYS, "gibbs": [*_OPTAX_KEYS, "l2"], "als": _OPTAX_KEYS + _GIBBS_KEYS}
 
 
 class Fit(NamedTuple):
@@ -25,6 +29,7 @@ class Fit(NamedTuple):
         history: a row for each epoch of the run that had validation rows, if one had.
         validation: that run's evaluation. A refit has seen those rows, so it is not the refit's.
         refitted: the model was trained again, for `best_epoch` epochs, on all the rows.
+        diagnostics: of a Gibbs sampler.
     """
 
     model: Fitted
@@ -34,6 +39,7 @@ class Fit(NamedTuple):
     refitted: bool
     executor: str
     reason: str
+    diagnostics: dict[str, Any] | None = None
 
 
 def fit(
@@ -46,40 +52,83 @@ def fit(
 ) -> Fit:
     """Train, stop early on the validation rows, and refit with any that were held out."""
     custom = (custom or Custom()).settle()
-    if config.model.name == "poly2":
-        if start is not None:
-            raise InputError("poly2 cannot go on training: new features would move its crosses")
-        buckets = config.model.buckets or default_buckets(problem.everything.x)
-        sized = msgspec.structs.replace(config.model, buckets=buckets)
-        problem, config = problem.crossed(buckets), msgspec.structs.replace(config, model=sized)
     if custom.model is not None:
-        named = msgspec.structs.replace(config.model, name=catalog.CUSTOM)
-        config = msgspec.structs.replace(config, model=named)
+        config = replace(config, model=replace(config.model, name=catalog.CUSTOM))
+    _check_together(config, custom, start)
+    if config.train.solver != "optax":
+        return _by_sweeps(problem, config, progress)
+    if config.model.name == "poly2":
+        buckets = config.model.buckets or default_buckets(problem.everything.x)
+        config = replace(config, model=replace(config.model, buckets=buckets))
+        problem = problem.crossed(buckets)
+    return _by_descent(problem, config, custom, start, progress)
+
+
+def _by_descent(
+    problem: Problem, config: Config, custom: Custom, start: Fitted | None, progress: bool
+) -> Fit:
     model = with_outputs(catalog.build(config.model, custom.model), problem.target)
     solver = Descender(problem, model, config, custom, start, progress)
-
-    refitted = problem.refits(config)
-    train, held = problem.train, problem.validation
+    refitted, train, held = problem.refits(config), problem.train, problem.validation
     if refitted and problem.folds is not None and solver.can_fold():
         train, held = side_by_side(problem.everything, problem.folds)
     result, state = solver.run(train, held)
-    baseline = np.ravel(problem.target.objective.baseline(train.y, train.weight)).tolist()
     validation = None
     if held is not None:
         scores = Scorer(result.params, model=model, threads=config.train.threads)(held.x)
-        validation = measure(problem.target, baseline, scores, held)
-    first = Result._make([None, *result[1:]])  # frees the parameters before a refit
+        validation = measure(problem.target, _baseline(problem), scores, held)
+    history, best_epoch, executor, reason = result[1:]
     if refitted:
         del result, state
-        result, state = solver.run(problem.everything, None, first.best_epoch)
-    record = Record(
+        result, state = solver.run(problem.everything, None, best_epoch)
+    headerless = start.record.headerless if start else None
+    record = _record(problem, config, result.params, progress=state, headerless=headerless)
+    return Fit(
+        Fitted(record, custom.model), history, best_epoch, validation, refitted, executor, reason
+    )
+
+
+def _by_sweeps(problem: Problem, config: Config, progress: bool) -> Fit:
+    from fmjax.training.sample import Sampler
+
+    solver, held = Sampler(problem, config, progress), problem.validation
+
+    def trained(*data: Any) -> Fitted:
+        draws, posterior = solver.run(*data)
+        return Fitted(_record(problem, config, draws, posterior=posterior, link="probit"))
+
+    model, refitted = trained(problem.train, held), problem.refits(config)
+    validation = held and measure(problem.target, _baseline(problem), model.scores(held.x), held)
+    model = trained(problem.everything, None) if refitted else model
+    rest = solver.executor, solver.reason, solver.diagnostics
+    return Fit(model, solver.history, solver.sweeps, validation or None, refitted, *rest)
+
+
+def _record(problem: Problem, config: Config, params: Tree, **more: Any) -> Record:
+    return Record(
         config=without_paths(config),
         encoder=problem.encoder,
         target=problem.target,
-        params=to_arrays(result.params),
-        baseline=baseline,
-        headerless=start.record.headerless if start else None,
-        progress=state,
+        params=to_arrays(params),
+        baseline=_baseline(problem),
+        **more,
     )
-    fitted = Fitted(record, custom.model)
-    return Fit(fitted, first.history, first.best_epoch, validation, refitted, *first[3:])
+
+
+def _baseline(problem: Problem) -> list[float]:
+    return np.ravel(problem.target.objective.baseline(*problem.train[1:])).tolist()
+
+
+def _check_together(config: Config, custom: Custom, start: Fitted | None) -> None:
+    """Say before training what does not fit the solver or the model."""
+    solver, name = config.train.solver, config.model.name
+    for key in _NOT_FOR[solver]:
+        if getattr(config.train, key) != getattr(TrainConfig(), key):
+            raise InputError(f"train.{key} does not apply to the solver {solver}")
+    if start is not None and (solver != "optax" or start.record.posterior or name == "poly2"):
+        raise InputError("only the solver optax can go on training, and not with poly2")
+    if solver == "optax":
+        if config.data.task == "ordinal" or config.data.groups:
+            raise InputError("an ordinal task and data.groups need the solver gibbs or als")
+    elif name != "fm" or any(custom[:4]):
+        raise InputError(f"{solver} fits only the model fm, with no loss, optimizer or callback")

@@ -56,6 +56,10 @@ def print_run(metrics: dict[str, Any], folder: Path | None) -> None:
     refit = ", then refitted on all rows" * metrics["refitted"]
     print(f"executor: {metrics['executor']} ({metrics['executor_reason']})")
     kept = f"kept epoch {metrics['best_epoch']} of {metrics['epochs']}"
+    if "draws" in metrics:
+        kept = f"kept {metrics['draws']} draws of {metrics['epochs']} sweeps"
+    if found := metrics.get("r_hat"):
+        print("R-hat: " + ", ".join(f"{k.replace('_', ' ')} {v:.2f}" for k, v in found.items()))
     print(f"{kept}{refit}; {metrics['seconds']:.1f} s")
     print_table(metric_rows(metrics, metrics["baseline"]))
     print_unseen(metrics["unseen"].get("test", {}), "test rows")

@@ -12,6 +12,7 @@ from fmjax.config import Config
 from fmjax.data.crosses import with_crosses
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.examples import Examples, assign_folds, held_out
+from fmjax.data.relational import implicit_sides
 from fmjax.data.sides import Side
 from fmjax.data.sparse import Sparse, SparseEncoder
 from fmjax.data.target import Target
@@ -85,7 +86,7 @@ class Problem:
 
     @property
     def entries(self) -> int:
-        x = self.everything.x
+        x = getattr(self.everything.x, "main", self.everything.x)
         return (x.ids if isinstance(x, Rows) else x).size
 
     def refits(self, config: Config) -> bool:
@@ -115,6 +116,7 @@ def prepare(
     """
     source, data, origin = train.x, config.data, None
     encoder: Encoder
+    sweeps = config.train.solver != "optax"
     if data.split == "random" and data.split_column is not None:
         raise InputError("data.split_column needs data.split = 'time' or 'group'")
     if isinstance(source, Sparse):
@@ -123,10 +125,17 @@ def prepare(
         target = target or Target.fit(train.y, data.task, train.weight, data.decimal)
         if not standardise:
             target = msgspec.structs.replace(target, offset=0.0, scale=1.0)
+        if data.implicit if isinstance(source, Sparse) else data.groups:
+            raise InputError("data.implicit is for tables, and data.groups for sparse input")
         if isinstance(source, Sparse):
             encoder = SparseEncoder.fit(source)
         else:
+            sides = [*sides, *implicit_sides(source, data.implicit)]
             encoder = TableEncoder.fit(source, data, sides, update)
+            if (
+                config.train.solver == "gibbs"
+            ):  # drawn from the prior, it gives unseen values theirs
+                encoder = encoder.with_stand_ins()
     elif isinstance(start.encoder, SparseEncoder):
         target, (encoder, origin) = start.target, start.encoder.grown(as_sparse(source))
     else:
@@ -134,12 +143,14 @@ def prepare(
             encode(start.encoder, source)  # which refuses it
         target, (encoder, origin) = start.target, start.encoder.grown(source, sides)  # type: ignore[arg-type]
 
-    x, unseen = encode(encoder, source)
+    x, unseen = encode(encoder, source, blocked=sweeps)
     everything = Dataset(x, target.encode(train.y), train.weight)
     given = mask = folds = None
     if validation is not None:
         given = Dataset(
-            encode(encoder, validation.x).x, target.encode(validation.y), validation.weight
+            encode(encoder, validation.x, blocked=sweeps).x,
+            target.encode(validation.y),
+            validation.weight,
         )
     elif fraction := _validation_fraction(config, len(train), update):
         classes = everything.y if target.classes else None
@@ -160,6 +171,10 @@ def _validation_fraction(config: Config, rows: int, update: bool) -> float:
         return 0
     if config.data.validation_fraction is not None:
         return config.data.validation_fraction
-    if not config.train.early_stopping or rows < MIN_ROWS_TO_HOLD_OUT:
+    if (
+        not config.train.early_stopping
+        or config.train.solver != "optax"
+        or rows < MIN_ROWS_TO_HOLD_OUT
+    ):
         return 0
     return min(0.2 if rows < 10_000 else 0.1, MAX_HELD_OUT / rows)

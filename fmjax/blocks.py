@@ -1,0 +1,79 @@
+"""Relational rows, in which features that depend on one key are kept once for each key.
+
+Rendle (2013), "Scaling factorization machines to relational data".
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fmjax.errors import InputError
+from fmjax.rows import Rows
+
+
+class Block(NamedTuple):
+    """Row r of the data also has the features of row `index[r]` of `rows`."""
+
+    index: np.ndarray  # type: ignore[assignment]
+    rows: Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Blocked:
+    """Rows, and blocks over the same global ids. No feature may be in two of them."""
+
+    main: Rows
+    blocks: tuple[Block, ...]
+
+    def __post_init__(self) -> None:
+        for index, rows in self.blocks:
+            fits = np.shape(index) == (len(self.main),) and np.asarray(index).dtype.kind in "iu"
+            if not fits or (len(index) and not 0 <= np.min(index) <= np.max(index) < len(rows)):
+                raise InputError("a block's index must give one of its rows for each main row")
+            if rows.features != self.features:
+                raise InputError(f"a block has {rows.features} features, not {self.features}")
+
+    @property
+    def features(self) -> int:
+        return self.main.features
+
+    def __len__(self) -> int:
+        return len(self.main)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Blocked:
+        return Blocked(self.main[rows], tuple(Block(b.index[rows], b.rows) for b in self.blocks))
+
+    def flat(self) -> Rows:
+        """The same rows written out, at the cost that blocks avoid."""
+        matrix = self.main.to_sparse() + sum(b.rows.to_sparse()[b.index] for b in self.blocks)
+        return replace(Rows.from_sparse(matrix), fields=self.main.fields)
+
+
+class Collapsed:
+    """To a second-order FM, a row of a block is one feature.
+
+    Its vector is the sum of the row's vectors, and its weight is the row's own score. `rows` are
+    the main rows with one such feature for each block, after the real ones.
+    """
+
+    def __init__(self, x: Blocked) -> None:
+        from scipy.sparse import csr_array, hstack, vstack
+
+        self.rows, self._sums = x.main, None
+        if x.blocks:
+            ones, starts = np.ones(len(x), np.float32), np.arange(len(x) + 1)
+            keys = [csr_array((ones, b.index, starts), (len(x), len(b.rows))) for b in x.blocks]
+            self.rows = Rows.from_sparse(hstack([x.main.to_sparse(), *keys], "csr"))
+            self._sums = vstack([b.rows.to_sparse() for b in x.blocks], "csr")
+            self._squares = self._sums.power(2)
+
+    def tables(self, w: Any, v: Any) -> tuple[Any, Any]:
+        """From w [n, …] and v [n, …, k], the tables for `rows`."""
+        if self._sums is None:
+            return w, v
+        total = (self._sums @ v.reshape(len(v), -1)).reshape(-1, *v.shape[1:])
+        own = self._sums @ w + (np.sum(total**2, -1) - self._squares @ np.sum(v**2, -1)) / 2
+        return np.concatenate([w, own]), np.concatenate([v, total])

@@ -1,0 +1,146 @@
+"""The sweep over the tables on a CPU. theta is [w, V], and q[r] = Σᵢ xᵢvᵢ for each row r."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from fmjax.models.conditional import conditional
+
+AHEAD = 12  # rows to prefetch
+F, U = np.float32, np.uint64  # unsigned positions spare each read a test for a negative index
+
+_conditional = numba.njit(conditional, inline="always", error_model="numpy")
+_kernel = numba.njit(
+    cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"}
+)
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        pointer, i32 = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, i32, i32, i32])
+        function = numba.core.cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
+        b.call(function, [b.inttoptr(args[0], pointer), i32(0), i32(3), i32(1)])
+
+    return numba.void(numba.uint64), emit
+
+
+@_kernel
+def sums_and_scores(first: int, end: int, x: Any, w: Any, v: Any, q: Any, scores: Any) -> None:
+    """Fill q, and the scores without the bias, for some of the CSR rows x."""
+    (starts, ids, values), k = x, U(v.shape[1])
+    for r in range(first, end):
+        own, score = q[U(r)], F(0)
+        for f in range(k):
+            own[f] = 0
+        for at in range(U(starts[r]), U(starts[r + 1])):
+            i, value = U(ids[at]), values[at]
+            score += value * w[i]
+            for f in range(k):
+                score += own[f] * (value * v[i, f])
+                own[f] += value * v[i, f]
+        scores[r] = score
+
+
+@_kernel
+def update_features(
+    first: int, end: int, x: Any, root: Any, theta: Any, q: Any, e: Any, given: Any, scratch: Any
+) -> None:
+    """One feature after another, from the CSC columns x. `root` holds the weights' square roots.
+
+    The h of all of a feature's rows are laid side by side, so each update is three vector loops.
+    """
+    (starts, rows, values), (alpha, prior, mean, groups, noise), k = x, given, U(q.shape[1])
+    change, last = np.empty(theta.shape[1], F), U(max(len(rows) - 1, 0))
+    for i in range(first, end):
+        begin, count = U(starts[i]), U(starts[i + 1] - starts[i])
+        stride, own = (count // U(16) | U(1)) * U(16) + U(32), theta[i]  # an odd number of lines
+        residual = scratch[(k + U(1)) * stride :]
+        for t in range(count):
+            ahead = U(q.ctypes.data) + U(rows[min(begin + t + U(AHEAD), last)]) * k * U(4)
+            for offset in range(U(0), k * U(4), U(64)):
+                _prefetch(ahead + offset)  # type: ignore[call-arg]
+            r, value = U(rows[begin + t]), values[begin + t]
+            scaled, residual[t] = value * root[r], e[r] * root[r]
+            scratch[t] = scaled
+            for f in range(k):
+                scratch[(f + U(1)) * stride + t] = scaled * (q[r, f] - value * own[f + U(1)])
+        for f in range(k + U(1)):
+            h, hh, he = scratch[f * stride :], F(0), F(0)
+            for t in range(count):
+                hh += h[t] * h[t]
+                he += h[t] * residual[t]
+            g = groups[i]
+            new = F(_conditional(own[f], hh, he, alpha, prior[g, f], mean[g, f], noise[i, f]))
+            step = change[f] = new - own[f]
+            own[f] = new
+            for t in range(count):
+                residual[t] -= step * h[t]
+        for t in range(count):
+            r, value = U(rows[begin + t]), values[begin + t]
+            e[r] = residual[t] / root[r]
+            for f in range(k):
+                q[r, f] += value * change[f + U(1)]
+
+
+@_kernel
+def update_block(
+    features: Any,
+    x: Any,
+    index: Any,
+    size: int,
+    weight: Any,
+    theta: Any,
+    q: Any,
+    e: Any,
+    given: Any,
+) -> None:
+    """One column of theta after another, for a block of `size` rows with the CSC columns x.
+
+    In a row with the block's row b, h = x(c + g): c is the rest of the row's sum, and g the rest of
+    b's own. So five sums for each b stand for all its rows. Rendle (2013), section 4.
+    """
+    (starts, rows, values), (alpha, prior, mean, groups, noise) = x, given
+    W, C, CC, E, EC, OWN, SHIFT, MOVED = range(8)
+    sums, rest = np.empty((size, 8), F), np.ones(len(index), F)
+    for f in range(theta.shape[1]):
+        factor, sums[:] = F(f > 0), 0  # for w, c is 1 and g is 0
+        for j in range(len(features) if f else 0):
+            old = theta[features[j], f]
+            for at in range(U(starts[j]), U(starts[j + 1])):
+                sums[U(rows[at]), OWN] += values[at] * old
+        for r in range(len(index)):
+            s = sums[U(index[r])]
+            c = rest[r] = q[r, f - 1] - s[OWN] if f else F(1)
+            s[W] += weight[r]
+            s[C] += weight[r] * c
+            s[CC] += weight[r] * c * c
+            s[E] += weight[r] * e[r]
+            s[EC] += weight[r] * e[r] * c
+        for j, i in enumerate(features):
+            old, hh, he = theta[i, f], F(0), F(0)
+            for at in range(U(starts[j]), U(starts[j + 1])):
+                s, value = sums[U(rows[at])], values[at]
+                g = factor * (s[OWN] - value * old)
+                hh += value * value * (s[CC] + g * (F(2) * s[C] + g * s[W]))
+                he += value * (s[EC] + g * s[E])
+            hh, group = max(hh, F(0)), groups[i]
+            new = _conditional(old, hh, he, alpha, prior[group, f], mean[group, f], noise[i, f])
+            theta[i, f] = new
+            for at in range(U(starts[j]), U(starts[j + 1])):
+                s, value = sums[U(rows[at])], values[at]
+                g, step = factor * (s[OWN] - value * old), value * (F(new) - old)
+                s[E] -= step * (s[C] + g * s[W])
+                s[EC] -= step * (s[CC] + g * s[C])
+                s[OWN] += step
+                s[SHIFT] += step * g
+                s[MOVED] += step
+        for r in range(len(index)):
+            s = sums[U(index[r])]
+            e[r] -= s[SHIFT] + s[MOVED] * rest[r]
+            if f:
+                q[r, f - 1] += s[MOVED]

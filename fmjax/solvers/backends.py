@@ -1,0 +1,68 @@
+"""The array operations of a sweep, in JAX and in NumPy, so that its mathematics is written once.
+
+NumPy serves the CPU kernels, where it has nothing to compile. The random streams of the two differ.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class OnDevice:
+    """Random numbers for sweep number `sweep` of the chain `key`."""
+
+    xp: Any = jnp
+
+    def __init__(self, key: Any, sweep: Any) -> None:
+        from jax.scipy import special
+
+        self.special: Any = special
+        self._key = jax.random.fold_in(jax.random.wrap_key_data(key), sweep)
+
+    def normal(self, shape: tuple[int, ...]) -> Any:
+        return jax.random.normal(self._next(), shape, jnp.float32)
+
+    def uniform(self, shape: tuple[int, ...]) -> Any:
+        return jax.random.uniform(self._next(), shape, jnp.float32)
+
+    def gamma(self, concentration: Any) -> Any:
+        return jax.random.gamma(self._next(), concentration)
+
+    def sum_by(self, values: Any, segments: Any, count: int) -> Any:
+        return jax.ops.segment_sum(values, segments, count)
+
+    def _next(self) -> Any:
+        self._key, key = jax.random.split(self._key)
+        return key
+
+
+class OnHost:
+    xp: Any = np
+
+    def __init__(self, key: Any, sweep: Any) -> None:
+        from scipy import special
+
+        self.special = special
+        self._rng = np.random.default_rng([*np.asarray(key).tolist(), int(sweep)])
+
+    def normal(self, shape: tuple[int, ...]) -> Any:
+        return self._rng.standard_normal(shape, np.float32)
+
+    def uniform(self, shape: tuple[int, ...]) -> Any:
+        return self._rng.random(shape, np.float32)
+
+    def gamma(self, concentration: Any) -> Any:
+        return self._rng.standard_gamma(concentration)
+
+    def sum_by(self, values: Any, segments: Any, count: int) -> Any:
+        if values.ndim == 1:
+            return np.bincount(segments, values, count)
+        from scipy.sparse import csc_array
+
+        ones, starts = np.ones(len(segments), values.dtype), np.arange(len(segments) + 1)
+        return csc_array((ones, segments, starts), (count, len(segments))) @ values
+
+
+Backend = OnDevice | OnHost
