@@ -104,7 +104,8 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
         column = self._tokens(table)
         found = [self.ids(cell).tolist() for cell in column.values]
         unseen = np.array([-1 in ids for ids in found], bool)
-        sets = [sorted({max(i, 0) for i in ids if i >= 0 or self.rare}) for ids in found]
+        stand_in = {0} if self.rare else set()
+        sets = [sorted({*ids, *stand_in} - {-1} if -1 in ids else set(ids)) for ids in found]
         sizes = np.fromiter(map(len, sets), np.int64, len(sets))
         flat = np.fromiter(chain.from_iterable(sets), np.int32)
         if column.codes is not None:
@@ -151,11 +152,9 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
 
     def _count(self, table: Table) -> dict[str, int]:
         column, counts = self._tokens(table), Counter[str]()
-        pairs = zip(column.values, column.counts().tolist(), strict=True)
-        if self.delimiter is not None:
-            pairs = ((member, count) for cell, count in pairs for member in cell)  # type: ignore[assignment]
-        for level, count in pairs:
-            counts[level] = counts.get(level, 0) + count
+        for cell, count in zip(column.values, column.counts().tolist(), strict=True):
+            for level in [cell] if self.delimiter is None else cell:
+                counts[level] = counts.get(level, 0) + count
         if self.part == "exact":
             counts.pop("", None)
         return +counts

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,10 @@ def members(value: Any, delimiter: str) -> list[str]:
         parts = text.split(delimiter)
         if text[:1] == "[" and text[-1:] == "]":  # a list, as pandas writes one
             parts = [part.strip(" '\"") for part in text[1:-1].split(",")]
-    return sorted({token(part) for part in parts} - {""})
+    return sorted({_member(p) if type(p) is str else token(p) for p in parts} - {""})
+
+
+_member = lru_cache(maxsize=2**16)(token)
 
 
 def to_floats(values: Sequence[Any], decimal: str | None) -> tuple[np.ndarray, np.ndarray, Any]:

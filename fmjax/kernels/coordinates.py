@@ -105,42 +105,44 @@ def update_block(
     b's own. So five sums for each b stand for all its rows. Rendle (2013), section 4.
     """
     (starts, rows, values), (alpha, prior, mean, groups, noise) = x, given
-    W, C, CC, E, EC, OWN, SHIFT, MOVED = range(8)
-    sums, rest = np.empty((size, 8), F), np.ones(len(index), F)
+    W, C, CC, E, EC, OWN, SHIFT, BEFORE = range(8)
+    s, rest = np.empty((size, 8), F), np.ones(len(index), F)
+    totals = np.zeros((size, theta.shape[1]), F)
+    for j, i in enumerate(features):
+        for at in range(U(starts[j]), U(starts[j + 1])):
+            for f in range(U(theta.shape[1])):
+                totals[U(rows[at]), f] += values[at] * theta[i, f]
     for f in range(theta.shape[1]):
-        factor, sums[:] = F(f > 0), 0  # for w, c is 1 and g is 0
-        for j in range(len(features) if f else 0):
-            old = theta[features[j], f]
-            for at in range(U(starts[j]), U(starts[j + 1])):
-                sums[U(rows[at]), OWN] += values[at] * old
-        for r in range(len(index)):
-            s = sums[U(index[r])]
-            c = rest[r] = q[r, f - 1] - s[OWN] if f else F(1)
-            s[W] += weight[r]
-            s[C] += weight[r] * c
-            s[CC] += weight[r] * c * c
-            s[E] += weight[r] * e[r]
-            s[EC] += weight[r] * e[r] * c
+        factor, s[:] = F(f > 0), 0  # for w, c is 1 and g is 0
+        s[:, OWN] = s[:, BEFORE] = totals[:, f]
+        for r in range(U(len(index))):
+            b, own, error = U(index[r]), weight[r], e[r]
+            c = rest[r] = q[r, U(f - 1)] - s[b, OWN] if f else F(1)
+            s[b, W] += own
+            s[b, C] += own * c
+            s[b, CC] += own * c * c
+            s[b, E] += own * error
+            s[b, EC] += own * error * c
         for j, i in enumerate(features):
             old, hh, he = theta[i, f], F(0), F(0)
             for at in range(U(starts[j]), U(starts[j + 1])):
-                s, value = sums[U(rows[at])], values[at]
-                g = factor * (s[OWN] - value * old)
-                hh += value * value * (s[CC] + g * (F(2) * s[C] + g * s[W]))
-                he += value * (s[EC] + g * s[E])
+                b, value = U(rows[at]), values[at]
+                g = factor * (s[b, OWN] - value * old)
+                hh += value * value * (s[b, CC] + g * (F(2) * s[b, C] + g * s[b, W]))
+                he += value * (s[b, EC] + g * s[b, E])
             hh, group = max(hh, F(0)), groups[i]
             new = _conditional(old, hh, he, alpha, prior[group, f], mean[group, f], noise[i, f])
-            theta[i, f] = new
+            theta[i, f], change = new, F(new) - old
             for at in range(U(starts[j]), U(starts[j + 1])):
-                s, value = sums[U(rows[at])], values[at]
-                g, step = factor * (s[OWN] - value * old), value * (F(new) - old)
-                s[E] -= step * (s[C] + g * s[W])
-                s[EC] -= step * (s[CC] + g * s[C])
-                s[OWN] += step
-                s[SHIFT] += step * g
-                s[MOVED] += step
-        for r in range(len(index)):
-            s = sums[U(index[r])]
-            e[r] -= s[SHIFT] + s[MOVED] * rest[r]
+                b, value = U(rows[at]), values[at]
+                g, step = factor * (s[b, OWN] - value * old), value * change
+                s[b, E] -= step * (s[b, C] + g * s[b, W])
+                s[b, EC] -= step * (s[b, CC] + g * s[b, C])
+                s[b, OWN] += step
+                s[b, SHIFT] += step * g
+        for r in range(U(len(index))):
+            b = U(index[r])
+            moved = s[b, OWN] - s[b, BEFORE]
+            e[r] -= s[b, SHIFT] + moved * rest[r]
             if f:
-                q[r, f - 1] += s[MOVED]
+                q[r, U(f - 1)] += moved

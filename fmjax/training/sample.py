@@ -140,7 +140,8 @@ class Sampler:
 
     def _start(self, key: Any, train: Dataset) -> Params:
         model = self.config.model
-        start = Start(model.initializer, START_SCALE * model.init_scale)
+        scale = START_SCALE / (2 if isinstance(train.x, Blocked) else 1)  # lets blocks learn first
+        start = Start(model.initializer, scale * model.init_scale)
         params = FM.init(key, self.problem.features, 0, model.rank, start)  # type: ignore[call-arg]
         if self.task == "binary":
             params.w0[...] = ndtri(
