@@ -74,6 +74,15 @@ class Collapsed:
         """From w [n, …] and v [n, …, k], the tables for `rows`."""
         if self._sums is None:
             return w, v
-        total = (self._sums @ v.reshape(len(v), -1)).reshape(-1, *v.shape[1:])
-        own = self._sums @ w + (np.sum(total**2, -1) - self._squares @ np.sum(v**2, -1)) / 2
+        own, total = pooled(self._sums, w, v, self._squares)
         return np.concatenate([w, own]), np.concatenate([v, total])
+
+
+def pooled(x: Any, w: Any, v: Any, squares: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of a sparse matrix: its own score without the bias, and the sum of its vectors.
+
+    The score of two such parts together is that of each, plus the product of their sums.
+    """
+    total = (x @ v.reshape(len(v), -1)).reshape(x.shape[0], *v.shape[1:])
+    norms = (x.power(2) if squares is None else squares) @ np.einsum("...k,...k->...", v, v)
+    return x @ w + (np.einsum("...k,...k->...", total, total) - norms) / 2, total

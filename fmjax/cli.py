@@ -3,6 +3,7 @@
 import argparse
 import gc
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -35,6 +36,11 @@ def _parser() -> argparse.ArgumentParser:
     def writes_folder(add: Any) -> None:
         add("--out", type=Path, metavar="DIR", help="the folder to write; a new one under runs/")
         add("--overwrite", action="store_true", help="replace an earlier run in that folder")
+        add("--resume", action="store_true", help="go on from that folder's checkpoint")
+        add("--distributed", action="store_true", help="join the hosts that a cluster has started")
+        add("--coordinator", metavar="HOST:PORT", help="or join them by the first one's address")
+        add("--hosts", type=int, metavar="N", help="with --coordinator: how many there are")
+        add("--host-id", type=int, metavar="I", help="with --coordinator: this one's, from 0")
 
     def writes_csv(add: Any) -> None:
         add("-o", "--output", type=Path, metavar="FILE", help="standard output by default")
@@ -60,6 +66,32 @@ def _parser() -> argparse.ArgumentParser:
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy it to the output")
     add("--interval", type=float, metavar="LEVEL", help="such as 0.9, for a Gibbs model")
     add("--std", action="store_true", help="the standard deviation, for a Gibbs model")
+    writes_csv(add)
+
+    add = command(
+        "recommend", "write the best items for each user, as CSV", "model", overrides=False
+    )
+    add("users", nargs="?", type=Path, metavar="USERS", help="a file; by default every known user")
+    add("--user", action="append", metavar="ID", help="in place of a file")
+    add("-k", type=int, default=10)
+    add("--context", action="append", default=[], metavar="COLUMN=VALUE")
+    add("--candidates", type=Path, metavar="FILE", help="the items to choose among")
+    add("--include-seen", action="store_true", help="also offer items that a user had in training")
+    add("--history", type=Path, metavar="FILE", help="interactions of new users, to fold in")
+    add("--similar-to", action="append", metavar="ITEM", help="list similar items instead")
+    add("--vectors", action="store_true", help="write the items' vectors instead")
+    add("--user-column", metavar="NAME", help="if training did not show it")
+    add("--item-column", metavar="NAME")
+    writes_csv(add)
+
+    add = command(
+        "explain", "write each column's Shapley value in each row, as CSV", "model", "data"
+    )
+    add("--table", choices=["values", "importance", "pairs", "interactions"], default="values")
+    add("--row", type=int, help="from 0, for pairs and for a plot of one row")
+    add("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf")
+    add("--label", help="the class to explain, if there are several")
+    add("--keep", action="append", default=[], metavar="COLUMN", help="copy it to the output")
     writes_csv(add)
 
     add = command("evaluate", "metrics, calibration and unseen values on a file", "model", "data")
@@ -107,14 +139,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except KeyboardInterrupt:
-        return _fail("interrupted", 130)
+    except KeyboardInterrupt as interrupt:
+        return _fail(str(interrupt) or "interrupted", 130)
     except MemoryError:
         return _fail("out of memory; try data.hash_buckets or a lower model.rank")
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (InputError, DivergenceError) as error:
         return _fail(str(error))
+    except (RuntimeError, ValueError) as error:
+        if not _among_hosts() or not re.search(
+            "Gloo|UNAVAILABLE|DEADLINE|NCCL|onnection", str(error)
+        ):
+            raise
+        return _fail("another host was lost; start them all again with --resume")
 
 
 def _import_commands() -> Any:
@@ -128,5 +166,11 @@ def _import_commands() -> Any:
 
 
 def _fail(message: str, status: int = 1) -> int:
-    print(f"fmjax: error: {printable(message)}", file=sys.stderr)
+    print(f"fmjax: error: {printable(message)}", file=sys.stderr, flush=True)
+    if _among_hosts():  # JAX would wait at exit for the others, which are waiting for this one
+        os._exit(status)
     return status
+
+
+def _among_hosts() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()

@@ -3,6 +3,8 @@
 import contextlib
 import json
 from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,14 @@ import jax
 import numpy as np
 
 import fmjax
+from fmjax.data.sampling import join_sources
 from fmjax.data.sources import Source
 from fmjax.data.table import Table
 from fmjax.errors import InputError
 from fmjax.experiment import folders
+from fmjax.experiment.output import output_file, to_csv, write_bytes, write_csv, write_frame
 from fmjax.experiment.settings import full_key, load_config, parse_overrides
-from fmjax.files import cache_folder
+from fmjax.files import atomic, cache_folder
 from fmjax.fitted.model import Fitted
 from fmjax.training import printing
 
@@ -50,7 +54,6 @@ def sweep_command(args: Namespace) -> None:
 
 def compare_command(args: Namespace) -> None:
     from fmjax.experiment.comparing import read_records, summarise, to_latex
-    from fmjax.experiment.output import to_csv, write_bytes
 
     summary = summarise(read_records(args.folders))
     style = (
@@ -67,8 +70,37 @@ def compare_command(args: Namespace) -> None:
 
 
 def _run(args: Namespace, config: Any, name: str) -> None:
-    out = args.out or folders.next_free(name)
-    fmjax.run(config, out=out, overwrite=args.overwrite, verbose=True, **_overrides(args, config))
+    overrides, out = _overrides(args, config), args.out
+    if args.distributed or args.coordinator:
+        if out is None:
+            raise InputError("several hosts need --out, on storage that they share")
+        _join_hosts(args)
+    out = out or (folders.latest if args.resume else folders.next_free)(name)
+    fmjax.run(
+        config, out=out, overwrite=args.overwrite, resume=args.resume, verbose=True, **overrides
+    )
+
+
+def _join_hosts(args: Namespace) -> None:
+    if not args.coordinator:
+        try:
+            return jax.distributed.initialize()
+        except ValueError:
+            raise InputError(
+                "no cluster was found; give --coordinator, --hosts, --host-id"
+            ) from None
+    if args.hosts is None or args.host_id not in range(args.hosts):
+        raise InputError("--coordinator needs --hosts N, and a --host-id from 0 to N − 1")
+    address = {
+        "coordinator_address": args.coordinator,
+        "coordinator_bind_address": args.coordinator,
+    }
+    jax.distributed.initialize(
+        **address,
+        num_processes=args.hosts,
+        process_id=args.host_id,
+        cluster_detection_method="deactivate",
+    )
 
 
 def _overrides(args: Namespace, config: Any) -> dict[str, Any]:
@@ -79,29 +111,70 @@ def _overrides(args: Namespace, config: Any) -> dict[str, Any]:
 
 
 def predict_command(args: Namespace) -> None:
-    from fmjax.experiment.output import write_csv
-
-    model, source = _model_and_data(args)
-    kept = _kept(source, args.keep)
-    x, unseen = model.encoded(source, count=True)
-    columns = _predictions(model, x)
-    if args.std:
-        columns["std"] = model.predict_std(source)
-    if args.interval is not None:
-        columns["lower"], columns["upper"] = model.predict_interval(source, args.interval).T
-    write_csv(
-        {f"input_{n}" if n in columns else n: c for n, c in kept.items()} | columns, args.output
-    )
-    if isinstance(source, Table) and source.skipped:
-        printing.note(
-            f"{source.skipped:,} rows with nothing in any cell have no line in the output"
-        )
+    model, sources = _model_and_data(args)
+    rows, skipped, unseen = 0, 0, Counter[str]()
+    with output_file(args.output) as file:
+        for number, source in enumerate(sources):
+            x, new = model.encoded(source, count=True)
+            columns = _predictions(model, x)
+            if args.std:
+                columns["std"] = model.predict_std(source)
+            if args.interval is not None:
+                columns["lower"], columns["upper"] = model.predict_interval(source, args.interval).T
+            file.write(to_csv(_with_kept(source, args.keep, columns), header=not number))
+            rows, skipped = rows + len(source), skipped + getattr(source, "skipped", 0)
+            unseen.update(new)
+    if skipped:
+        printing.note(f"{skipped:,} rows with nothing in any cell have no line in the output")
     if listed := [f"{name} {count:,}" for name, count in unseen.items() if count]:
-        printing.note(f"of {len(source):,} rows, with an unseen value: {', '.join(listed)}")
+        printing.note(f"of {rows:,} rows, with an unseen value: {', '.join(listed)}")
+
+
+def recommend_command(args: Namespace) -> None:
+    inputs = [str(path) for path in (args.users, args.candidates, args.history) if path]
+    _check_output(args.output, True, args.model, *inputs)
+    model = fmjax.load(args.model)
+    model = model.fold_in(args.history) if args.history else model
+    finder = model.recommender(args.user_column, args.item_column)
+    if args.vectors:
+        ids, vectors = finder.item_vectors()
+        columns = {finder.item: ids} | {f"v{i}": column for i, column in enumerate(vectors.T)}
+        return write_csv(columns, args.output)
+    if args.similar_to:
+        return write_frame(finder.similar_items(args.similar_to, args.k), args.output)
+    users = args.user or args.users or finder.users(args.history and model.source(args.history))
+    context = dict(pair.partition("=")[::2] for pair in args.context)
+    options = {
+        "context": context,
+        "candidates": args.candidates,
+        "exclude_seen": not args.include_seen,
+    }
+    write_frame(finder.recommend(users, args.k, **options), args.output)
+
+
+def explain_command(args: Namespace) -> None:
+    model, sources = _model_and_data(args)
+    source = join_sources(list(sources))
+    found = model.explain(source, label=args.label)
+    if args.plot:
+        if args.plot.suffix not in (".png", ".svg", ".pdf"):
+            raise InputError(f"{args.plot}: a plot is a .png, .svg or .pdf")
+        with atomic(args.plot) as scratch:
+            found.plot(args.row).savefig(scratch)
+    if args.table == "values":
+        added = {"base": np.full(len(source), found.base), "score": found.scores}
+        values = {
+            f"{n}_value" if n in added else n: found.array[:, i]
+            for i, n in enumerate(found.columns)
+        }
+        return write_csv(_with_kept(source, args.keep, values | added), args.output)
+    if args.table == "pairs":
+        return write_frame(found.pairs(args.row or 0), args.output)
+    write_frame(getattr(found, args.table)().rename_axis("(column)").reset_index(), args.output)
 
 
 def _predictions(model: Fitted, x: Any) -> dict[str, Any]:
-    if model.target.task == "regression":
+    if not model.target.classes:
         return {"prediction": model.outputs(x, "score")["score"]}
     found = model.outputs(x, "score", "probability", "label")
     score, probability, label = found["score"], found["probability"], found["label"]
@@ -113,32 +186,34 @@ def _predictions(model: Fitted, x: Any) -> dict[str, Any]:
     return columns | {"label": label}
 
 
-def _kept(source: Source, keep: list[str]) -> dict[str, Any]:
+def _with_kept(source: Source, keep: list[str], columns: dict[str, Any]) -> dict[str, Any]:
     if not keep:
-        return {}
+        return columns
     if not isinstance(source, Table):
         raise InputError(f"{source.source} has no named columns to keep")
     names = [n for name in keep for n in ([name] if name in source else name.split(","))]
-    return {name: source[name] for name in map(source.resolve, names)}
+    return {
+        f"input_{n}" if n in columns else n: source[n] for n in map(source.resolve, names)
+    } | columns
 
 
 def evaluate_command(args: Namespace) -> None:
-    model, source = _model_and_data(args)
-    found = model.evaluate(source)
+    model, sources = _model_and_data(args)
+    found = model.evaluate_parts(map(model.examples, filter(len, sources)))
     if args.json:
         print(json.dumps(found, indent=2))
     else:
         printing.print_evaluation(found)
 
 
-def _model_and_data(args: Namespace) -> tuple[Fitted, Source]:
+def _model_and_data(args: Namespace) -> tuple[Fitted, Iterator[Source]]:
     overrides = parse_overrides(args.overrides)
     for key in overrides:
         if full_key(key)[-1] not in ("separator", "encoding", "header", "names"):
             raise InputError(f"{key}: only data.separator, encoding, header and names apply here")
     _check_output(getattr(args, "output", None), True, args.model, args.data)
     model = fmjax.load(args.model)
-    return model, model.source(args.data, load_config(model.config, overrides).data)
+    return model, model.sources(args.data, load_config(model.config, overrides).data)
 
 
 def _check_output(output: Path | None, overwrite: bool, *inputs: str) -> None:
@@ -169,7 +244,6 @@ def import_command(args: Namespace) -> None:
 
 
 def export_command(args: Namespace) -> None:
-    from fmjax.experiment.output import write_csv
     from fmjax.fitted.exchange import torchfm_field_sizes
 
     for output in (args.output, args.features):

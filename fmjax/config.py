@@ -51,7 +51,7 @@ class DataConfig(Reading, frozen=True, kw_only=True):
     test: str | None = None
     target: Name | None = None
     weight: Name | None = None
-    task: Literal["auto", "binary", "multiclass", "regression", "ordinal"] = "auto"
+    task: Literal["auto", "binary", "multiclass", "regression", "ordinal", "ranking"] = "auto"
 
     columns: Names | None = None
     ignore: Names = ()
@@ -68,8 +68,18 @@ class DataConfig(Reading, frozen=True, kw_only=True):
     join: tuple[Join, ...] = ()
     implicit: tuple[tuple[Name, Name], ...] = ()
     groups: str | None = None
+    stream: bool | Auto = "auto"
 
-    split: Literal["random", "time", "group"] = "random"
+    user: Name | None = None
+    item: Name | None = None
+    context: Names = ()
+    user_features: Names = ()
+    item_features: Names = ()
+    time: Name | None = None
+    label: Name | None = None
+    k: Annotated[int, Meta(ge=1, le=10_000)] = 10
+
+    split: Literal["random", "time", "group", "last"] = "random"
     split_column: Name | None = None
     test_fraction: Fraction = 0.0
     validation_fraction: Fraction | None = None
@@ -91,18 +101,18 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     epochs: Count | None = None
     early_stopping: bool = True
     patience: Count = 3
-    monitor: Literal["log_loss", "auc", "accuracy", "rmse", "mae"] | None = None
+    monitor: str | None = None
     refit: bool | Auto = "auto"
     seed: Natural = 0
     start: str | None = None
 
     optimizer: Literal["adagrad", "adam", "rmsprop", "sgd", "ftrl"] = "adagrad"
     learning_rate: Positive | None = None
-    schedule: Literal["constant", "linear", "cosine", "exponential"] = "constant"
+    schedule: Literal["constant", "linear", "cosine", "exponential"] | None = None
     clip: Positive | None = None
     l2: NotNegative | Auto = "auto"
     l1: NotNegative = 0.0
-    loss: Literal["squared", "logistic", "softmax", "hinge"] | None = None
+    loss: Literal["squared", "logistic", "softmax", "hinge", "bpr"] | None = None
     batch_size: Count | None = None
     shuffle: bool = True
     average: bool | Auto = "auto"
@@ -110,6 +120,10 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     updates: Literal["auto", "rows", "dense"] = "auto"
     executor: Literal["auto", "fused", "xla"] = "auto"
     threads: Count | None = None
+    devices: Count | Literal["all"] | None = None
+    shard_tables: bool = False
+    checkpoint_seconds: NotNegative = 60.0
+    negatives: Annotated[int, Meta(ge=1, le=2**16)] | None = None
 
     burn_in: Natural | None = None
     draws: Count = 500

@@ -11,3 +11,7 @@ class DivergenceError(FloatingPointError):
 
 class Unsupported(Exception):
     """The fused executor cannot run something, so XLA will. The message says what."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, after a checkpoint has been written. The message says how to go on."""

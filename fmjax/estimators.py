@@ -1,5 +1,6 @@
 """scikit-learn's interface: a thin shell around the same path that configs take."""
 
+import logging
 import os
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
@@ -14,6 +15,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from fmjax.config import Config, DataConfig, ModelConfig, TrainConfig, convert
 from fmjax.data.examples import Examples
 from fmjax.data.frames import as_column
+from fmjax.data.interactions import interactions
+from fmjax.data.kinds import KINDS
 from fmjax.data.sides import Side
 from fmjax.data.sources import Source, as_source
 from fmjax.data.sparse import Sparse
@@ -21,18 +24,86 @@ from fmjax.data.table import Table
 from fmjax.data.target import Target
 from fmjax.errors import InputError
 from fmjax.files import StrPath
-from fmjax.fitted.model import Fitted, load
+from fmjax.fitted.loading import load
+from fmjax.fitted.model import Fitted
 from fmjax.training.descend import Custom
 from fmjax.training.fit import fit
 from fmjax.training.printing import print_problem
 from fmjax.training.problem import prepare
+from fmjax.training.rank import fit_ranker
 
 _TABLES = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
+_LISTS = (*KINDS, "ignore", "date_parts", "context", "user_features", "item_features")
 _CODE = ("model", "loss", "optimizer", "callback")  # each may be an object of the user's own
 
 
+class _Shell(BaseEstimator):
+    """Parameters to a config, and calls to the fitted model."""
+
+    _task: ClassVar[str]
+    model_: Fitted
+
+    def save(self, path: StrPath) -> None:
+        """Write the model to one file, for `fmjax.load`."""
+        self._fitted().save(path)
+
+    def recommend(self, users: Any, k: int = 10, **options: Any) -> Any:
+        """A frame of the k best items for each user, with their scores.
+
+        The options are `context`, `candidates` and `exclude_seen`: see docs/recommending.md.
+        """
+        return self._fitted().recommend(users, k, **options)
+
+    def similar_items(self, items: Any, k: int = 10, **columns: Any) -> Any:
+        """A frame of the k items whose vectors are nearest to each, by cosine."""
+        return self._fitted().similar_items(items, k, **columns)
+
+    def fold_in(self, interactions: Any) -> Self:
+        """Learn the new users of these rows, and change nothing else."""
+        self.model_ = self._fitted().fold_in(interactions)
+        return self
+
+    def explain(self, X: Any, **options: Any) -> Any:
+        """An `Explanation`: each column's Shapley value in each row."""
+        return self._fitted().explain(X, **options)
+
+    def _settings(self, update: bool = False) -> tuple[Config, Custom]:
+        values = {name: _plain(value) for name, value in self.get_params(deep=False).items()}
+        code = {n: values.pop(n) for n in _CODE if not isinstance(values.get(n), str | None)}
+        seed = values["random_state"]
+        seed = seed if isinstance(seed, int) else int(check_random_state(seed).randint(2**31))
+        values |= {
+            "name": values.get("model"),
+            "seed": seed,
+            "split_seed": seed,
+        }
+        for name in _LISTS:
+            values.setdefault(name, None)
+            values[name] = [values[name]] if isinstance(values[name], str | int) else values[name]
+        if values.get("ordinal") and self._task != "regression":
+            raise InputError("ordinal targets are for FMRegressor")
+        values["task"] = "ordinal" if values.get("ordinal") else self._task
+        values["groups"] = values.get("groups") and os.fspath(values["groups"])
+        if update:
+            if values["solver"] != "optax":
+                raise InputError("partial_fit needs solver='optax'")
+            values["epochs"] = 1
+        tables = {
+            table: {
+                key: values[key] for key in kind.__struct_fields__ if values.get(key) is not None
+            }
+            for table, kind in _TABLES.items()
+        }
+        return convert(tables, Config), Custom(**{name: getattr(self, name) for name in code})
+
+    def _fitted(self) -> Fitted:
+        if not hasattr(self, "model_"):
+            raise NotFittedError(f"this {type(self).__name__} is not fitted yet; call fit first")
+        return self.model_
+
+
 @dataclass(eq=False, repr=False)
-class _Estimator(BaseEstimator):
+class _Estimator(_Shell):
     """The parameters are the config's keys, and docs/config.md describes them. These differ:
 
     Args:
@@ -63,7 +134,7 @@ class _Estimator(BaseEstimator):
     optimizer: Any = None
     loss: Any = None
     learning_rate: float | None = None
-    schedule: str = "constant"
+    schedule: str | None = None
     clip: float | None = None
     l2: float | str = "auto"
     l1: float = 0.0
@@ -99,13 +170,15 @@ class _Estimator(BaseEstimator):
     min_count: int = 1
     hash_buckets: int | None = None
     side_tables: Any = None
+    user: Any = None
+    item: Any = None
+    devices: int | str | None = None
+    shard_tables: bool = False
     executor: str = "auto"
     threads: int | None = None
     callback: Any = None
     random_state: Any = 0
     verbose: bool = False
-
-    _task: ClassVar[str]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
         """Train afresh.
@@ -115,10 +188,6 @@ class _Estimator(BaseEstimator):
             eval_set: (X, y) or (X, y, weight) to stop early on. Without it, rows are held out.
         """
         return self._fit(X, y, sample_weight, eval_set, None, None, update=False)
-
-    def save(self, path: StrPath) -> None:
-        """Write the model to one file, for `fmjax.load`."""
-        self._fitted().save(path)
 
     @classmethod
     def load(cls, path: StrPath, model: Any = None) -> Self:
@@ -194,39 +263,6 @@ class _Estimator(BaseEstimator):
         if fitted.target.classes:
             self.classes_ = fitted.classes_
         return self
-
-    def _settings(self, update: bool) -> tuple[Config, Custom]:
-        values = {name: _plain(value) for name, value in self.get_params(deep=False).items()}
-        code = {n: values.pop(n) for n in _CODE if not isinstance(values[n], str | None)}
-        seed = values["random_state"]
-        seed = seed if isinstance(seed, int) else int(check_random_state(seed).randint(2**31))
-        values |= {
-            "name": values.get("model"),
-            "seed": seed,
-            "split_seed": seed,
-        }
-        for name in ("categorical", "numeric", "multivalued", "dates", "ignore"):
-            values[name] = [values[name]] if isinstance(values[name], str | int) else values[name]
-        if self.ordinal and self._task != "regression":
-            raise InputError("ordinal targets are for FMRegressor")
-        values["task"] = "ordinal" if self.ordinal else self._task
-        values["groups"] = self.groups and os.fspath(self.groups)
-        if update:
-            if self.solver != "optax":
-                raise InputError("partial_fit needs solver='optax'")
-            values["epochs"] = 1
-        tables = {
-            table: {
-                key: values[key] for key in kind.__struct_fields__ if values.get(key) is not None
-            }
-            for table, kind in _TABLES.items()
-        }
-        return convert(tables, Config), Custom(**{name: getattr(self, name) for name in code})
-
-    def _fitted(self) -> Fitted:
-        if not hasattr(self, "model_"):
-            raise NotFittedError(f"this {type(self).__name__} is not fitted yet; call fit first")
-        return self.model_
 
     def _input(self, X: Any, may_grow: bool = False) -> Any:
         self._fitted()
@@ -304,6 +340,82 @@ class FMRegressor(RegressorMixin, _Estimator):
         return self._fit(
             X, y, sample_weight, None, None, getattr(self, "model_", None), update=True
         )
+
+
+@dataclass(eq=False, repr=False)
+class FMRanker(_Shell):
+    """A factorization machine that ranks items, from a table of interactions.
+
+    The parameters are the config's keys; docs/recommending.md explains them. A column that none of
+    them names is ignored, with a notice.
+
+    Args:
+        context: columns that belong to the interaction, and that `recommend` must then be given.
+        user_features, item_features: columns that describe the user or the item.
+        side_tables: {key column: frame}. An item that is only there is scored from its features.
+        label: a column; only the rows in which it is positive count.
+        loss: "softmax" (sampled) or "bpr".
+    """
+
+    user: Any = "user"
+    item: Any = "item"
+    _: KW_ONLY
+    context: Any = None
+    user_features: Any = None
+    item_features: Any = None
+    side_tables: Any = None
+    weight: Any = None
+    time: Any = None
+    label: Any = None
+    rank: int = 32
+    loss: str = "softmax"
+    negatives: int | None = None
+    optimizer: str = "adagrad"
+    learning_rate: float | None = None
+    l2: float | str = "auto"
+    epochs: int | None = None
+    batch_size: int | None = None
+    early_stopping: bool = True
+    validation_fraction: float | None = None
+    split: str = "random"
+    k: int = 10
+    categorical: Any = None
+    numeric: Any = None
+    multivalued: Any = None
+    dates: Any = None
+    random_state: Any = 0
+    verbose: bool = False
+
+    _task: ClassVar[str] = "ranking"
+
+    def fit(self, table: Any, y: None = None, eval_set: Any = None) -> Self:
+        """`eval_set` is a table of other interactions, to stop early on."""
+        config, custom = self._settings()
+        if y is not None or any(custom[:4]):
+            raise InputError("a ranker takes one table, and its loss and optimizer by name")
+        train = interactions(_checked(table, fitting=True), config.data, training=True)
+        held = None if eval_set is None else interactions(_checked(eval_set), config.data, False)
+        found = fit_ranker(
+            train, held, config, _sides(train.x, self.side_tables), progress=self.verbose
+        )
+        self.model_, self.history_, self.validation_ = found.model, found.history, found.validation
+        if dropped := getattr(found.model.encoder, "dropped", None):
+            logging.getLogger("fmjax").warning("FMRanker ignores these columns: %s", dropped)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The score of each row's user, item and context."""
+        return self._fitted().predict(X)
+
+    def evaluate(self, table: Any, k: int | None = None) -> dict[str, float]:
+        """NDCG, recall, precision, MAP and MRR at k, over the whole catalogue."""
+        model = self._fitted()
+        return model.recommender().evaluate(model.examples(model.source(table)), k or self.k)[
+            "metrics"
+        ]
+
+    def score(self, table: Any, y: None = None) -> float:
+        return self.evaluate(table)["ndcg"]
 
 
 def _checked(X: Any, fitting: bool = False) -> Source:

@@ -68,3 +68,26 @@ def _floats(scores: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
 
 def _mean(values: np.ndarray, weight: Weight) -> float:
     return float(np.average(values, weights=None if weight is None else np.asarray(weight, float)))
+
+
+RANKING = ("ndcg", "recall", "precision", "map", "mrr")
+
+
+def ranking(hits: ArrayLike, relevant: ArrayLike) -> dict[str, float]:
+    """The means over queries of each metric at k.
+
+    Args:
+        hits: [queries, k], whether the item in each place is relevant.
+        relevant: [queries], how many relevant items there are, in the list or not.
+    """
+    hits, relevant = np.asarray(hits, bool), np.asarray(relevant)
+    places = np.arange(1, hits.shape[1] + 1)
+    gains, reachable = 1 / np.log2(places + 1), np.minimum(relevant, len(places))
+    each = [
+        hits @ gains / np.cumsum(gains)[reachable - 1],
+        hits.sum(1) / relevant,
+        hits.mean(1),
+        np.sum(hits * np.cumsum(hits, 1) / places, 1) / reachable,
+        np.max(hits / places, 1),
+    ]
+    return {name: float(values.mean()) for name, values in zip(RANKING, each, strict=True)}

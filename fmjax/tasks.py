@@ -125,7 +125,7 @@ TASKS = {
         (0, 1),
     ),
 }
-HIGHER_IS_BETTER = frozenset(["auc", "accuracy"])
+HIGHER_IS_BETTER = frozenset(["auc", "accuracy", "ndcg", "recall", "precision", "map", "mrr"])
 
 
 def multiclass(classes: int) -> Task:

@@ -53,9 +53,8 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
     def size(self) -> int:
         return self.buckets or max(self.rare + len(self.levels), 1)
 
-    def fitted(self, table: Table, min_count: int, buckets: int | None) -> Category:
-        """With the levels that `table` has at least `min_count` times."""
-        counts = self._count(table)
+    def fitted(self, counts: dict[str, int], min_count: int, buckets: int | None) -> Category:
+        """With the levels that `counts` has at least `min_count` times."""
         if buckets and len(counts) > buckets and not self.part:
             return msgspec.structs.replace(self, buckets=buckets)
         caseless = _merge_letter_case(counts)
@@ -67,10 +66,10 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
         """With the new levels of `table` after the old ones."""
         if self.buckets:
             return self
-        counts = self._count(table)
+        counts = self.count(table)
         if self.caseless:
             _merge_letter_case(counts)
-        new = [t for t, count in counts.items() if count >= min_count and self._find(t) < 0]
+        new = [t for t, count in counts.items() if count >= min_count and self.find(t) < 0]
         return msgspec.structs.replace(self, levels=self.levels + sorted(new))
 
     def names(self) -> list[str]:
@@ -118,10 +117,10 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
             found = [zlib.crc32(t.encode(errors="replace")) % self.buckets for t in tokens]
         else:
             index = self._index
-            found = [index[t] if t in index else self._find(t) for t in tokens]
+            found = [index[t] if t in index else self.find(t) for t in tokens]
         return np.array(found, np.int32)
 
-    def _find(self, text: str) -> int:
+    def find(self, text: str) -> int:
         if text in self._index:
             return self._index[text]
         if self.caseless and _plainly_cased(text) and text.lower() in self._lower_index:
@@ -150,7 +149,7 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
             return replace(column, values=[members(v, self.delimiter) for v in column.values])
         return Column(column.name, list(map(token, column.values)), column.codes)
 
-    def _count(self, table: Table) -> dict[str, int]:
+    def count(self, table: Table) -> dict[str, int]:
         column, counts = self._tokens(table), Counter[str]()
         for cell, count in zip(column.values, column.counts().tolist(), strict=True):
             for level in [cell] if self.delimiter is None else cell:

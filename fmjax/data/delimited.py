@@ -2,6 +2,7 @@
 
 import csv
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -82,10 +83,19 @@ def find_layout(path: Path, head: list[str], reading: Reading, wanted: Collectio
     return Layout(path, reading.encoding, separator, names, not (header or reading.names), skip)
 
 
-def read_delimited(layout: Layout) -> Table:
+def read_delimited(layout: Layout, cells: int | None) -> Iterator[Table]:
+    """In parts of about `cells` cells, or whole."""
     with _parsing(layout) as arguments:
-        table = arrow_csv.read_csv(**arguments) if arguments else None
-    return _as_table(layout, table, 0)
+        if not (arguments and cells):
+            yield _as_table(layout, arguments and arrow_csv.read_csv(**arguments), 0)
+            return
+        batches, first = list[Any](), 0
+        for batch in arrow_csv.open_csv(**arguments):
+            if sum(b.num_rows for b in batches) * len(layout.names) >= cells:
+                yield (part := _as_table(layout, pa.Table.from_batches(batches), first))
+                batches, first = [], first + len(part)
+            batches.append(batch)
+        yield _as_table(layout, pa.Table.from_batches(batches), first)
 
 
 @contextmanager
@@ -122,7 +132,11 @@ def _body(layout: Layout) -> Iterator[Any]:
     with open_text(layout.path, layout.encoding) as text:
         above = "".join(islice(text, layout.skip))
         if not is_utf8(layout.encoding) or _delimiter(layout.separator) == UNIT:
-            yield pa.BufferReader("".join(_respelt(text, layout.separator)).encode())
+            with tempfile.TemporaryFile() as copy:  # on disk, as the file may outgrow memory
+                while lines := text.readlines(BLOCK):
+                    copy.write("".join(_respelt(lines, layout.separator)).encode())
+                copy.seek(0)
+                yield copy
             return
     with open_bytes(layout.path) as file:
         file.seek(3 * (file.read(3) == b"\xef\xbb\xbf") + len(above.encode()))

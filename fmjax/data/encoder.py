@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -70,7 +72,9 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         parts: list[Part] = [*(number for number, _ in fitted), *curves.values()]
         categories = [part for part in unfitted if isinstance(part, Category)]
         for part in sorted(categories, key=lambda part: part.delimiter is not None):
-            part = part.fitted(joined, _least(part, config.min_count), config.hash_buckets)
+            part = part.fitted(
+                part.count(joined), _least(part, config.min_count), config.hash_buckets
+            )
             curve = curves.get(part.column)
             if part.part != "exact" or (curve and part.size > len(curve.knots)):
                 parts.append(part)
@@ -153,7 +157,11 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
                 found[name] = f"date: {', '.join(dates)}"
             else:
                 found[name] = ", ".join(part.describe() for part in parts)
-        order = [*self.inputs, *(name for side in self.sides for name in side.columns)]
+        order = [
+            *self.inputs,
+            *(name for side in self.sides for name in side.columns),
+            *self.dropped,
+        ]
         return [(name, found[name]) for name in dict.fromkeys(order) if name in found]
 
     def encode(self, table: Table, count: bool = False) -> Encoded:
@@ -205,6 +213,46 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
             origins += [offset + np.arange(part.size), np.full(new.size - part.size, source)]
         grown = msgspec.structs.replace(self, parts=parts, sides=updated)
         return grown, np.concatenate(origins or [np.zeros(1, int)])
+
+    def count(self, table: Table, counts: list[Counter[str]], buckets: int | None) -> None:
+        """Add each category's values in one part of a stream, unless it is to be hashed."""
+        table, _ = _joined(self.aligned(table), self.sides)
+        for part, total in zip(self.parts, counts, strict=True):
+            hashed = (
+                isinstance(part, Category) and not part.part and len(total) > (buckets or np.inf)
+            )
+            if isinstance(part, Category) and not hashed:
+                total.update(part.count(table))
+
+    def recounted(self, counts: list[Counter[str]], buckets: int | None) -> TableEncoder:
+        """With the levels of a whole stream, in place of those of its sample."""
+        parts = [
+            part.fitted(total, _least(part, self.min_count), buckets)
+            if isinstance(part, Category)
+            else part
+            for part, total in zip(self.parts, counts, strict=True)
+        ]
+        return msgspec.structs.replace(self, parts=parts)
+
+    def only(self, columns: Collection[str]) -> Callable[[Table], Encoded]:
+        """Encodes only these columns, with their usual ids. A table then needs only their keys."""
+        chosen = np.array([part.column in columns for part in self.parts] + [False])
+        parts = [part for part in self.parts if part.column in columns]
+        sides = [side for side in self.sides if set(side.columns) & set(columns)]
+        ids = np.flatnonzero(chosen[self.groups]).astype(np.int32)
+        inner = TableEncoder(["(any)"], parts, {}, sides)
+
+        def encode(table: Table) -> Encoded:
+            rows, unseen = inner.encode(replace(table, positional=False))
+            return Encoded(
+                replace(rows, ids=ids[rows.ids], features=self.features, fields=self.fields), unseen
+            )
+
+        return encode
+
+    def through(self, key: str) -> list[str]:
+        """The columns that side tables join on `key`."""
+        return [name for side in self.sides if side.key == key for name in side.columns]
 
     def aligned(self, table: Table) -> Table:
         """Columns go by position only where one side has no names."""

@@ -13,7 +13,7 @@ from fmjax.data.frames import as_column
 from fmjax.data.sources import Source, as_source
 from fmjax.data.sparse import Sparse
 from fmjax.data.table import Column
-from fmjax.data.values import looks_like_date, token
+from fmjax.data.values import looks_like_date
 from fmjax.errors import InputError
 
 
@@ -91,6 +91,8 @@ def held_out(
         mask[order[((np.arange(count) + 0.5) * len(x) / max(count, 1)).astype(int)]] = True
         return mask
     keys = split_keys(x, config)
+    if config.split == "last":
+        return _last_of_each_user(x, keys, config)
     if config.split == "group":
         keys = rng.permutation(keys.max() + 1)[keys]
     later = 1 - np.cumsum(np.bincount(keys))[:-1] / len(keys)  # the share after each key
@@ -104,7 +106,7 @@ def assign_folds(
 ) -> np.ndarray:
     """The fold of each row: at random, keeping the shares of `classes`, or by group."""
     rng, folds = np.random.default_rng([config.split_seed, 2]), np.empty(len(x), int)
-    if config.split == "time":
+    if config.split in ("time", "last"):
         raise InputError("k-fold cross-validation would train on the future of a time split")
     if config.split == "group":
         keys = split_keys(x, config)
@@ -123,15 +125,24 @@ def _shuffled(rng: np.random.Generator, rows: int, classes: np.ndarray | None) -
 
 def split_keys(x: Source, config: DataConfig) -> np.ndarray:
     """For each row, the rank of its time or the number of its group."""
-    if config.split_column is None and config.split == "time":
+    timed = config.split in ("time", "last")
+    name = config.time if timed and config.split_column is None else config.split_column
+    if name is None and timed:
         return np.arange(len(x))  # the rows are taken to be in order
-    if config.split_column is None or isinstance(x, Sparse):
+    if name is None or isinstance(x, Sparse):
         raise InputError(f"a {config.split} split needs a table, and data.split_column")
-    column = x[x.resolve(config.split_column)]
-    if config.split == "time":
-        return time_ranks(column, config)
-    column = column.distinct()
-    return column.spread(np.unique([token(v) for v in column.values], return_inverse=True)[1])
+    column = x[x.resolve(name)]
+    return time_ranks(column, config) if timed else column.levels()[1]
+
+
+def _last_of_each_user(x: Source, times: np.ndarray, config: DataConfig) -> np.ndarray:
+    """Among equal times, the later row. A user's only row stays in training."""
+    if config.user is None or isinstance(x, Sparse):
+        raise InputError("the split 'last' needs a table, and data.user")
+    users = x[x.resolve(config.user)].levels()[1]
+    order, counts, mask = np.lexsort((times, users)), np.bincount(users), np.zeros(len(x), bool)
+    mask[order[(np.cumsum(counts) - 1)[counts > 1]]] = True
+    return mask
 
 
 def _seconds(moment: datetime | None) -> float:

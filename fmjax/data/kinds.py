@@ -179,7 +179,7 @@ def _present(value: Any) -> bool:
 def _no_repeats(table: Table, column: Column) -> bool:
     """Nearly none; and a table's only column is never dropped for it."""
     enough = len(column) >= MIN_ROWS_FOR_ID and len(table.names) > 1
-    if not enough or len(column.values) < 0.98 * len(column):
+    if not enough or len(column.values) < (1 if table.sampled else 0.98) * len(column):
         return False
     return column.codes is not None or len(set(map(token, column.values))) >= 0.98 * len(column)
 

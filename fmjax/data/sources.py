@@ -1,7 +1,11 @@
 """One door for all input: a path, a frame, an array, a sparse matrix or a dict."""
 
+import glob
+import gzip
 import os
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +20,8 @@ from fmjax.errors import InputError
 from fmjax.rows import Rows
 
 Source = Table | Sparse
+LARGE = 500_000_000  # bytes
+CHUNK_CELLS = 2**22
 HEAD = 200  # lines, from which a text file's format is judged
 _OTHER_FORMATS = {b"PK\x03\x04": "a zip archive or a workbook", b"\xd0\xcf\x11\xe0": "a workbook"}
 
@@ -37,18 +43,53 @@ def as_source(
     return as_table(x)
 
 
+def files(name: Any) -> list[Path]:
+    """A file, or in order the files of a folder or a glob."""
+    path = bundled.locate(os.fspath(name))
+    if path.is_dir():
+        found = [
+            p for p in path.rglob("*") if not any(n[0] in "._" for n in p.relative_to(path).parts)
+        ]
+    elif path.exists() or not re.search(r"[*?\[]", str(path)):
+        return [path]
+    else:
+        found = list(map(Path, glob.glob(str(path), recursive=True)))
+    if not (found := sorted(filter(Path.is_file, found))):
+        raise InputError(f"{name} matches no file")
+    return found
+
+
+def is_large(name: Any) -> bool:
+    """Too large to read whole. Compressed files count for several times their size."""
+    total = 0
+    for path in files(name):
+        with path.open("rb") as file:
+            packed = file.read(4).startswith((b"PAR1", b"\x1f\x8b"))
+        total += path.stat().st_size * (5 if packed else 1)
+    return total > LARGE
+
+
 def read(name: Any, reading: Reading, wanted: Collection[str], buckets: int | None) -> Source:
+    """A whole file: see `stream`."""
+    [source] = stream(bundled.locate(os.fspath(name)), reading, wanted, buckets, whole=True)
+    return source
+
+
+def stream(
+    path: Path, reading: Reading, wanted: Collection[str], buckets: int | None, whole: bool
+) -> Iterator[Source]:
     """Read Parquet, delimited text or sparse text, gzipped or not, whatever its extension.
 
     Args:
         wanted: names of columns, by which the header is known.
         buckets: the range to hash the ids of sparse text into.
+        whole: as one source, and not as one or more of a few million cells each.
     """
-    path = bundled.locate(os.fspath(name))
+    cells = None if whole else CHUNK_CELLS
     with open_bytes(path) as file:
         magic = file.read(4)
     if magic == b"PAR1":
-        return _read_parquet(path)
+        return _read_parquet(path, cells)
     if magic in _OTHER_FORMATS:
         raise InputError(f"{path} is {_OTHER_FORMATS[magic]}; save it as CSV or Parquet")
     with open_text(path, reading.encoding) as text:
@@ -58,20 +99,31 @@ def read(name: Any, reading: Reading, wanted: Collection[str], buckets: int | No
     from fmjax.data.sparse_text import looks_sparse, read_sparse
 
     if reading.separator is None and looks_sparse(head):
-        return read_sparse(path, buckets)
+        return read_sparse(path, buckets, cells)
     from fmjax.data.delimited import find_layout, read_delimited
 
-    return read_delimited(find_layout(path, head, reading, wanted))
+    return read_delimited(find_layout(path, head, reading, wanted), cells)
 
 
-def _read_parquet(path: Path) -> Table:
+def _read_parquet(path: Path, cells: int | None) -> Iterator[Table]:
     import pyarrow as pa
     from pyarrow import parquet
 
     try:
         with open_bytes(path) as file:
-            table = parquet.ParquetFile(pa.BufferReader(file.read())).read()
+            source = pa.BufferReader(file.read()) if isinstance(file, gzip.GzipFile) else file
+            opened, first = parquet.ParquetFile(source, pre_buffer=False, buffer_size=2**20), 0
+            names = [n for n in opened.schema_arrow.names if not n.startswith("__index_level_")]
+            if cells and opened.metadata.num_rows:
+                parts = opened.iter_batches(max(cells // max(len(names), 1), 1), columns=names)
+            else:
+                parts = [opened.read(names)]
+            for part in parts:
+                yield from_arrow(part, str(path), partial(_parquet_row, path, first))
+                first += part.num_rows
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is damaged Parquet: {str(error).splitlines()[0]}") from None
-    table = table.drop_columns([n for n in table.column_names if n.startswith("__index_level_")])
-    return from_arrow(table, str(path), lambda row: f"{path}, row {row}")
+
+
+def _parquet_row(path: Path, first: int, row: int) -> str:
+    return f"{path}, row {first + row}"

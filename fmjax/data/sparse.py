@@ -139,27 +139,35 @@ class SparseEncoder(msgspec.Struct, tag="sparse", dict=True, eq=False):
             values = self.scale[rows.ids] if values is None else values * self.scale[rows.ids]
         return Encoded(Rows(rows.ids, values, rows.starts, n, self.fields), unseen)
 
+    def merged(self, other: SparseEncoder) -> SparseEncoder:
+        """As if fitted on the rows of both."""
+        n = max(self.features, other.features)
+        mine, theirs = (np.pad(e.seen, (0, n - e.features)) for e in (self, other))
+        scale = fields = None
+        if self.scale is not None or other.scale is not None:
+            scale = np.minimum(*(_filled(e.scale, n, np.float32(1)) for e in (self, other)))
+        if self.field_of is not None and other.field_of is not None:
+            a, b = (_filled(e.field_of, n, e.fields[-1]) for e in (self, other))
+            fields = np.where(mine | ~theirs, a, b)
+        return SparseEncoder(mine | theirs, scale, fields, self.buckets)
+
     def grown(self, data: Sparse) -> tuple[SparseEncoder, np.ndarray]:
         """With the new features of `data`; and the old feature for each new one, or −1."""
-        new, n = SparseEncoder.fit(data), max(self.features, data.rows.features)
-        old = np.append(self.seen, np.zeros(n - self.features, bool))
-
-        def merged(mine: Any, theirs: Any, fill: Any) -> Any:
-            both = np.full((2, n), fill)
-            for row, array in zip(both, (mine, theirs), strict=True):
-                if array is not None:
-                    row[: len(array)] = array
-            return np.where(old, *both)
-
-        scale = fields = None
-        if self.scale is not None or new.scale is not None:
-            scale = merged(self.scale, new.scale, np.float32(1))
+        new = self.merged(SparseEncoder.fit(data))
+        n, old = new.features, np.flatnonzero(self.seen)
+        if new.scale is not None:
+            new.scale[old] = _filled(self.scale, n, np.float32(1))[old]
         if self.field_of is not None:
-            fields = np.minimum(merged(self.field_of, new.field_of, np.int32(0)), self.fields.max())
-        origin = np.where(np.arange(n) < self.features, np.arange(n), -1)
-        return SparseEncoder(
-            merged(self.seen, new.seen, False), scale, fields, self.buckets
-        ), origin
+            fields = (
+                _filled(self.field_of, n, self.fields[-1]) if new.field_of is None else new.field_of
+            )
+            new.field_of = np.minimum(fields, self.fields.max())
+        return new, np.where(np.arange(n) < self.features, np.arange(n), -1)
+
+
+def _filled(array: np.ndarray | None, size: int, fill: Any) -> np.ndarray:
+    known = np.zeros(0, type(fill)) if array is None else array
+    return np.pad(known, (0, size - len(known)), constant_values=fill)
 
 
 def renumbered(labels: np.ndarray) -> np.ndarray:

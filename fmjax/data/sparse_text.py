@@ -49,9 +49,15 @@ def looks_sparse(head: list[str]) -> bool:
     return 2 * len(sparse) >= max(len(full), 1) and not header
 
 
-def read_sparse(path: Path, buckets: int | None) -> Sparse:
-    """Ids count from 0 as they are written, or are hashed into `buckets`."""
-    return _assembled(path, list(_pieces(path, buckets)), buckets, 0)
+def read_sparse(path: Path, buckets: int | None, cells: int | None) -> Iterator[Sparse]:
+    """In parts of about `cells` entries. Ids count from 0 as written, or are hashed into `buckets`."""
+    pieces, first = list[Piece](), 0
+    for piece in _pieces(path, buckets):
+        if cells and sum(len(p.ids) + len(p.labels) for p in pieces) >= cells:
+            yield (part := _assembled(path, pieces, buckets, first))
+            first += len(part)
+        pieces.append(piece)
+    yield _assembled(path, pieces, buckets, first)
 
 
 def _assembled(path: Path, pieces: list[Piece], buckets: int | None, first: int) -> Sparse:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fmjax.data.values import BadValue, to_dates, to_floats
+from fmjax.data.values import BadValue, to_dates, to_floats, token
 from fmjax.errors import InputError
 
 Place = Callable[[int], str]  # a row's number → where the user finds it
@@ -57,6 +57,15 @@ class Column:
         array = pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), buffers)
         values, codes = arrow_parts(array.dictionary_encode())
         return Column(self.name, values, self.spread(codes), self.place)
+
+    def levels(self) -> tuple[np.ndarray, np.ndarray]:
+        """(the distinct tokens in order, the position of each row's among them)."""
+        column = self.distinct()
+        tokens = list(map(token, column.values))
+        index = {text: i for i, text in enumerate(sorted(set(tokens)))}
+        return np.array(list(index), object), column.spread(
+            np.array([index[t] for t in tokens], np.int64)
+        )
 
     def counts(self) -> np.ndarray:
         """The number of rows that hold each value."""
@@ -128,6 +137,7 @@ class Table:
         matrix: the array that it wraps, if it is one of floats.
         categorical: the columns whose type says so.
         skipped: the rows of a file that had nothing in any cell.
+        sampled: it is a sample of a larger table, in which values may repeat more.
     """
 
     names: list[str]
@@ -139,6 +149,7 @@ class Table:
     matrix: np.ndarray | None = None
     categorical: Sequence[str] = ()
     skipped: int = 0
+    sampled: bool = False
     _loaded: dict[str, Column] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:

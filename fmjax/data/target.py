@@ -27,7 +27,7 @@ class Target(msgspec.Struct, dict=True, eq=False):
     """
 
     column: str
-    task: Literal["binary", "multiclass", "regression"]
+    task: Literal["binary", "multiclass", "regression", "ranking"]
     classes: list[Any] = []
     dtype: str | None = None
     offset: float = 0.0
@@ -91,7 +91,7 @@ class Target(msgspec.Struct, dict=True, eq=False):
 
     def check(self) -> None:
         """For one that came from a file."""
-        counted = {"regression": len(self.levels), "binary": 2}.get(
+        counted = {"regression": len(self.levels), "ranking": 0, "binary": 2}.get(
             self.task, max(len(self.classes), 3)
         )
         try:

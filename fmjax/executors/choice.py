@@ -20,9 +20,9 @@ Executor = Literal["auto", "fused", "xla"]
 
 
 class Trainer(Protocol):
-    """A solver's state, and the training rows."""
+    """A solver's state, and the way to step it."""
 
-    def run(self, order: np.ndarray, /) -> np.ndarray:
+    def run(self, data: Dataset, order: np.ndarray, /) -> np.ndarray:
         """Take a step on each batch of the rows `order`, and return the loss of each."""
 
     def score(self, x: Any, /) -> np.ndarray:
@@ -36,6 +36,12 @@ class Trainer(Protocol):
 
     def set_penalty(self, penalty: Tree) -> None:
         """Replace `State.penalty`."""
+
+    def export(self) -> State:
+        """A copy of the whole state, on the host."""
+
+    def load(self, state: State) -> None:
+        """Take up a state from `export`."""
 
     def state(self) -> State:
         """The final state. No step may follow."""
@@ -51,9 +57,19 @@ def make_trainer(
     batch_size: int,
     executor: Executor,
     threads: int | None,
+    devices: int | str | None = None,
+    shard_tables: bool = False,
 ) -> tuple[Trainer, str, str]:
     """A trainer, the name of its executor, and why. An `opt_state` of None starts afresh."""
     _check_fields(descent.model, data.x)
+    if (count := device_count(devices, shard_tables)) > 1:
+        if executor == "fused":
+            raise InputError("the fused executor uses threads, not several devices")
+        from fmjax.executors.mesh import MeshTrainer
+
+        tables = "sharded by row" if shard_tables else "whole on each"
+        mesh = MeshTrainer(descent, state, data, batch_size, count, shard_tables)
+        return mesh, "xla", f"{count} devices, with the tables {tables}"
     try:
         _check_fusable(descent.model, executor)
         if not isinstance(data.x, Rows):
@@ -68,7 +84,7 @@ def make_trainer(
         reason = str(obstacle)
     if isinstance(data.x, Rows) and (coupling := descent.analyse(state.params).obstacle):
         reason = ", and ".join(dict.fromkeys([reason, coupling])) + "; every row is updated"
-    return XlaTrainer(descent, state, data, batch_size), "xla", reason
+    return XlaTrainer(descent, state, batch_size), "xla", reason
 
 
 class Scorer:
@@ -114,6 +130,17 @@ class Scorer:
         from fmjax.executors.fused import fused_scorer
 
         return fused_scorer(self._model, jax.tree.map(_on_host, self._params), self._threads)
+
+
+def device_count(devices: int | str | None, shard_tables: bool) -> int:
+    """By default one; but all, if there are several hosts or the tables are to be sharded."""
+    hosts, present = jax.process_count(), jax.device_count()
+    count = (
+        present if devices == "all" else devices or (present if shard_tables or hosts > 1 else 1)
+    )
+    if not isinstance(count, int) or not 1 <= count <= present or (hosts > 1 and count != present):
+        raise InputError(f"devices is {devices!r}, but JAX has {present} on {hosts} host(s)")
+    return count
 
 
 def available_cores() -> int:

@@ -124,21 +124,6 @@ def _plan(descent: Descent, structure: Any, shapes: tuple[Any, ...]) -> Plan:
     return Plan(by_row, arithmetic(descent, by_row, Packing(descent.model, row)), {})
 
 
-def _initial_state(descent: Descent, params: Tree, row_state: Tree) -> Any:
-    """`optimizer.init(params)`. Rows nearly always start alike, and then two tell for all."""
-    features = descent.model.features(params)
-
-    def two_rows(table: Any) -> np.ndarray:
-        return np.stack([np.full(table.shape[1:], x, table.dtype) for x in (0.25, -3)])
-
-    state = jax.device_get(
-        descent.optimizer.init(map_marked(two_rows, descent.model.tables, params))
-    )
-    if any((a[0] != a[1]).any() for a in jax.tree.leaves(split(row_state, state)[1])):
-        return descent.optimizer.init(params)
-    return map_marked(lambda a: np.broadcast_to(a[0], (features, *a.shape[1:])), row_state, state)
-
-
 class FusedTrainer:
     """Trains in buffers of its own; the state is copied only in and out."""
 
@@ -152,18 +137,33 @@ class FusedTrainer:
         by_row, f, kernels = _plan(descent, structure, shapes)
         if state.opt_state is None:
             state = state._replace(
-                opt_state=_initial_state(descent, state.params, by_row.opt_state)
+                opt_state=descent.initial_on_host(state.params, by_row.opt_state)
             )
         shared, rows = split(by_row, state._replace(owner=np.int32(0)))  # type: ignore[arg-type]
-        self._step = FusedStep(f, kernels, shared, one_row(rows), *data, batch_size, threads)
-        self.threads, self.run = self._step.threads, self._step.run
-        jax.tree.map(np.copyto, (self._step.shared, self._step.rows), (shared, rows))
+        self._step = FusedStep(f, kernels, shared, one_row(rows), data.x, batch_size, threads)
+        self._step.set_data(*data)
+        self.threads, self._by_row, self._data = self._step.threads, by_row, data
+        self.load(state)
         first = jax.tree.map(lambda copies: copies[0, ...], self._step.shared)
         self._live: State = join(by_row, first, self._step.rows)
         self.score = fused_scorer(self._model, self._live.params, threads)
 
+    def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:
+        if data is not self._data:
+            self._data = data
+            self._step.set_data(*data)
+        return self._step.run(order)
+
+    def export(self) -> State:
+        owner: Any = np.zeros(self._model.features(self._live.params), np.int32)
+        return jax.tree.map(aligned_copy, self._live._replace(owner=owner))
+
+    def load(self, state: State) -> None:
+        parts = split(self._by_row, state._replace(owner=np.int32(0)))  # type: ignore[arg-type]
+        jax.tree.map(np.copyto, (self._step.shared, self._step.rows), parts)
+
     def params(self) -> Tree:
-        return _to_device(self._live.params)
+        return jax.device_put(jax.tree.map(aligned_copy, self._live.params), may_alias=True)
 
     def gather(self, ids: np.ndarray) -> Tree:
         return map_marked(lambda table: table[ids], self._model.tables, self._live.params)
@@ -172,15 +172,10 @@ class FusedTrainer:
         jax.tree.map(np.copyto, self._live.penalty, penalty)
 
     def state(self) -> State:
-        owner = np.zeros(self._model.features(self._live.params), np.int32)
-        return _to_device(self._live._replace(owner=owner))  # type: ignore[arg-type]
+        return jax.device_put(self.export(), may_alias=True)
 
     def snapshot(self, features: np.ndarray) -> Callable[[], None]:
         return self._step.snapshot(features)
-
-
-def _to_device(tree: Tree) -> Tree:
-    return jax.tree.map(lambda a: jax.device_put(aligned_copy(a), may_alias=True), tree)
 
 
 def fused_scorer(model: Model, params: Tree, threads: int) -> Callable[[Rows], np.ndarray]:

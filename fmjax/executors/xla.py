@@ -22,14 +22,18 @@ SCORED_ENTRIES = 2**19  # in one call at most
 class XlaTrainer:
     """Runs `Descent.step` in a loop on the device, with the state donated."""
 
-    def __init__(self, descent: Descent, state: State, data: Dataset, batch_size: int) -> None:
-        x, y, weight = data
+    def __init__(self, descent: Descent, state: State, batch_size: int) -> None:
         self._descent, self._batch_size = descent, batch_size
         params = _copy(state.params)
         opt_state = state.opt_state
         opt_state = descent.optimizer.init(params) if opt_state is None else opt_state
         owner = np.zeros(descent.model.features(params), np.int32)
         self._state = State(params, *_copy((opt_state, state.penalty, owner)))
+        self._source: Dataset | None = None
+        self._uploads = 0
+
+    def _upload(self, data: Dataset) -> None:
+        x, y, weight = self._source = data
         arrays: tuple[Any, ...] = (None, x, None, None)
         self._widths = None
         if isinstance(x, Rows):
@@ -39,10 +43,15 @@ class XlaTrainer:
                 self._widths = padded_widths(x)
             entries = (x.ids, x.values) if x.ids.size else (np.zeros(1, np.int32), None)
             arrays = *entries, x.starts, x.fields
-        self._data = jax.device_put((*arrays, y, weight))
+            if self._uploads:  # shards differ in length, and each length would be compiled anew
+                entries = (None if a is None else _rounded_up(a) for a in (*arrays[:3], y, weight))
+                *arrays, y, weight = entries  # type: ignore[assignment]
+                arrays = *arrays, x.fields
+        self._data, self._uploads = jax.device_put((*arrays, y, weight)), self._uploads + 1
 
-    def run(self, order: np.ndarray) -> np.ndarray:
-        """Take a step on each batch of the rows `order`, and return the loss of each."""
+    def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:
+        if data is not self._source:
+            self._upload(data)
         batches = np.split(order, range(self._batch_size, len(order), self._batch_size))
         losses = []
         for shapes, alike in groupby(map(self._blocks, batches), _shapes):
@@ -67,6 +76,12 @@ class XlaTrainer:
 
     def set_penalty(self, penalty: Tree) -> None:
         self._state = self._state._replace(penalty=_copy(penalty))
+
+    def export(self) -> State:
+        return jax.tree.map(np.array, self._state)
+
+    def load(self, state: State) -> None:
+        self._state = _copy(state)
 
     def state(self) -> State:
         return self._state
@@ -172,6 +187,11 @@ def pad(array: np.ndarray, rows: int, fill: int = 0) -> np.ndarray:
     return np.concatenate(
         [array, np.full((rows - len(array), *array.shape[1:]), fill, array.dtype)]
     )
+
+
+def _rounded_up(array: np.ndarray) -> np.ndarray:
+    step = max(bucket(len(array), 2) // 8, 1)
+    return pad(array, len(array) + -len(array) % step)
 
 
 def _copy(tree: Tree) -> Tree:

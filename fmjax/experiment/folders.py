@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from fmjax.errors import InputError
+from fmjax.training.checkpoints import FOLDER as CHECKPOINTS
 
 RUNS = Path("runs")
 
@@ -18,12 +19,21 @@ def next_free(name: str) -> Path:
     return next(folder for folder in folders if not folder.exists())
 
 
+def latest(name: str) -> Path:
+    """The last folder that `next_free` gave."""
+    free = next_free(name)
+    number = int(free.name.removeprefix(name)[1:] or 1)
+    return RUNS / (name + f"-{number - 1}" * (number > 2))
+
+
 def check_free(
     folder: Path, overwrite: bool, remedy: str = "choose another --out, or add --overwrite"
 ) -> None:
     """Also fails now, and not after training, if the folder cannot be made."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, not a folder")
+    if (folder / CHECKPOINTS).exists() and not overwrite:
+        raise InputError(f"{folder} holds an unfinished run; add --resume, or --overwrite")
     if folder.exists() and any(folder.iterdir()) and not overwrite:
         raise InputError(f"{folder} is not empty; {remedy}")
     _scratch(folder).rmdir()
@@ -41,10 +51,10 @@ def replacing(folder: Path, overwrite: bool) -> Iterator[Path]:
         if not folder.exists():
             scratch.rename(folder)
             return
-        if not overwrite and any(file != scratch for file in folder.iterdir()):
+        if not overwrite and any(f != scratch and f.name != CHECKPOINTS for f in folder.iterdir()):
             kept = scratch.rename(folder.with_name(f"{folder.name}-{uuid.uuid4().hex[:6]}"))
             raise InputError(f"{folder} was filled by something else; this run is in {kept}")
-        for file in scratch.iterdir():
+        for file in sorted(scratch.iterdir(), key=lambda f: f.name == "metrics.json"):  # it is last
             file.replace(folder / file.name)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from fmjax.data.frames import as_column
 from fmjax.data.table import Column
 from fmjax.data.values import token
 from fmjax.files import atomic
@@ -29,6 +30,10 @@ def inert(text: str) -> str:
 def write_csv(columns: Mapping[str, Any], path: Path | None) -> None:
     """A column is an array or a `Column`."""
     write_bytes(to_csv(columns), path)
+
+
+def write_frame(frame: Any, path: Path | None) -> None:
+    write_csv({str(name): as_column(column) for name, column in frame.items()}, path)
 
 
 def write_bytes(content: bytes, path: Path | None) -> None:

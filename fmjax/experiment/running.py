@@ -1,64 +1,39 @@
-"""Run a config: read, fit, evaluate, and write the run's folder."""
+"""Run a config, with its folder: checkpoints, resuming, and the files at the end."""
 
 import csv
+import dataclasses
 import json
-import platform
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
-import msgspec
-import numpy as np
 import optax
 
-import fmjax
 from fmjax.config import Config
 from fmjax.data.kinds import KINDS
 from fmjax.errors import InputError
 from fmjax.experiment import folders, report
-from fmjax.experiment.inputs import Inputs, read_inputs
+from fmjax.experiment.comparing import read_record
+from fmjax.experiment.inputs import fingerprint
+from fmjax.experiment.jobs import Run, load_job, solve
 from fmjax.experiment.plots import draw_curves
 from fmjax.experiment.settings import ConfigLike, load_config, plain, raw_values, to_toml
 from fmjax.files import StrPath
-from fmjax.fitted.model import Fitted, load
+from fmjax.fitted.loading import load
+from fmjax.fitted.model import Fitted
 from fmjax.fitted.storage import FILE_NAME
 from fmjax.losses import Loss
 from fmjax.models.interface import Model
+from fmjax.training.checkpoints import FOLDER, Checkpoints, check_same
 from fmjax.training.descend import Custom
-from fmjax.training.fit import fit
-from fmjax.training.printing import print_problem, print_run
-from fmjax.training.problem import Problem, prepare
+from fmjax.training.printing import print_problem, print_run, print_table
 
 _ENCODING = ("task", "columns", "ignore", *KINDS, "numbers", "min_count", "hash_buckets")
-SPLITS = ("train", "validation", "test")
-
-
-@dataclass(frozen=True)
-class Run:
-    """
-    Attributes:
-        config: the settings, with every default filled in.
-        model: the fitted model.
-        metrics: what `metrics.json` holds.
-        history: a row for each epoch.
-        folder: where it was written, if it was.
-    """
-
-    config: Config
-    model: Fitted
-    metrics: dict[str, Any]
-    history: list[dict[str, float]]
-    folder: Path | None = None
-
-    def __repr__(self) -> str:
-        figures = {split: self.metrics[split] for split in SPLITS if split in self.metrics}
-        return f"<fmjax run of {self.model!r}: {figures}>"
-
-    def _repr_html_(self) -> str:
-        return report.run_body(self)
+_HARDWARE = ("threads", "devices", "shard_tables", "checkpoint_seconds", "start")
 
 
 def run(
@@ -66,6 +41,7 @@ def run(
     *,
     out: StrPath | None = None,
     overwrite: bool = False,
+    resume: bool = False,
     verbose: bool = False,
     model: Model | dict[str, Any] | None = None,
     loss: Loss | str | None = None,
@@ -79,6 +55,7 @@ def run(
         config: a TOML file, the name of a bundled task, or a dict of the same tables.
         out: the folder to write. Nothing is written without it.
         overwrite: replace an earlier run in `out`.
+        resume: go on from the checkpoint in `out`, or start if there is none.
         verbose: print the columns, a progress bar and the metrics.
         model, loss, optimizer: your own, in place of those that the config names.
         callback: called with an `Epoch` after each one.
@@ -92,27 +69,69 @@ def run(
     start = load(settings.train.start, custom.model) if settings.train.start else None
     if start is not None:
         settings = _continued(start, config, overrides, settings)
+    if out is None and resume:
+        raise InputError("resuming needs the run's folder: give --out")
+    first_host, checkpoints = jax.process_index() == 0, None
     if out is not None:
-        folders.check_free(Path(out), overwrite)
-    inputs = read_inputs(settings.data, start)
-    problem = prepare(
-        *inputs[:2],
-        settings,
-        sides=inputs.sides,
-        start=start,
-        update=bool(start),
-        standardise=custom.loss is None,
-    )
-    if verbose:
-        print_problem(problem)
-    done = solve(inputs, problem, settings, custom, start, verbose, began)
-    if out is not None:
-        with folders.replacing(Path(out), overwrite) as scratch:
+        out = Path(out)
+        checkpoints = Checkpoints(
+            out, partial(_identity, settings), settings.train.checkpoint_seconds
+        )
+        if not resume:
+            if first_host:
+                folders.check_free(out, overwrite)
+            checkpoints.clear()
+        elif not checkpoints.resume() and (finished := _finished(out, checkpoints, custom)):
+            if verbose and first_host:
+                print_run(finished.metrics, out)
+            return finished
+    verbose &= first_host
+    job = load_job(settings, custom, start)
+    if verbose and job.problem:
+        print_problem(job.problem)
+    with checkpoints.catching_interrupts() if checkpoints else nullcontext():
+        done = solve(job, settings, custom, start, verbose, began, checkpoints)
+    if checkpoints and isinstance(out, Path) and first_host:
+        done.metrics["data_hash"] = checkpoints.identity()["the data"]
+        with folders.replacing(out, overwrite or resume) as scratch:
             write_run(done, scratch)
-        done = Run(done.config, done.model, done.metrics, done.history, Path(out))
+        checkpoints.clear()
+        done = dataclasses.replace(done, folder=out)
     if verbose:
+        if not job.problem:
+            print_table(done.model.encoder.describe())
         print_run(done.metrics, done.folder)
     return done
+
+
+def _identity(config: Config, data_hash: str | None = None) -> dict[str, Any]:
+    """What a resumed run must share: all but where the files are, and what it runs on."""
+    values = plain(config)
+    for table in [values["data"], *values["data"]["join"]]:
+        for key in ("train", "validation", "test", "groups", "path"):
+            table[key] = key in table
+    flat = {
+        f"{name}.{key}": value for name, table in values.items() for key, value in table.items()
+    }
+    flat = {
+        key: value for key, value in flat.items() if key.removeprefix("train.") not in _HARDWARE
+    }
+    return flat | {"the data": data_hash or fingerprint(config.data)}
+
+
+def _finished(out: Path, checkpoints: Checkpoints, custom: Custom) -> Run | None:
+    """The run in `out`, if it ended. A folder that holds anything else is refused."""
+    if not (out / "metrics.json").exists():
+        ours = {"config.toml", FILE_NAME, "history.csv", "curves.svg", "report.html", FOLDER}
+        if any(f.name not in ours and not f.name.startswith(".partial") for f in out.glob("*")):
+            raise InputError(f"{out} holds no run to resume, and is not empty")
+        return None
+    metrics = read_record(out / "metrics.json")["metrics"]
+    config = load_config(out / "config.toml")
+    check_same(_identity(config, metrics.get("data_hash", "?")), checkpoints.identity(), out)
+    with (out / "history.csv").open() as file:
+        history = [{key: float(x) for key, x in row.items()} for row in csv.DictReader(file)]
+    return Run(config, load(out, custom.model), metrics, history, out)
 
 
 def split_custom(
@@ -125,54 +144,6 @@ def split_custom(
     if isinstance(model, str):
         named["model"] = {"name": model}
     return custom, named | overrides
-
-
-def solve(
-    inputs: Inputs,
-    problem: Problem,
-    config: Config,
-    custom: Custom,
-    start: Fitted | None = None,
-    progress: bool = False,
-    began: float | None = None,
-) -> Run:
-    """Fit and evaluate."""
-    fitting = time.perf_counter()
-    found = fit(problem, config, custom, start=start, progress=progress)
-    trained = time.perf_counter()
-    model = found.model
-    model.record.headerless = model.record.headerless or inputs.headerless
-    results = {"validation": found.validation} if found.validation else {}
-    if inputs.test:
-        results["test"] = model.evaluate(inputs.test)
-    if not results:  # for want of better, a sample of the training rows
-        every = -(-len(inputs.train) // 100_000)
-        results = {
-            "train": model.evaluate(inputs.train.take(np.arange(0, len(inputs.train), every)))
-        }
-    metrics: dict[str, Any] = {split: result["metrics"] for split, result in results.items()}
-    for key in ("baseline", "unseen", "calibration"):
-        metrics[key] = {split: result[key] for split, result in results.items() if key in result}
-    metrics |= {
-        "rows": {s: result["rows"] for s, result in results.items()} | {"train": len(inputs.train)},
-        "unmatched": problem.unmatched,
-        "task": model.target.task,
-        "features": model.encoder.features,
-        "epochs": len(found.history),
-        "best_epoch": found.best_epoch,
-        "refitted": found.refitted,
-        **(found.diagnostics or {}),
-        "seconds": time.perf_counter() - (began or fitting),
-        "train_seconds": trained - fitting,
-        "executor": found.executor,
-        "executor_reason": found.reason,
-        "device": f"{jax.default_backend()}: {jax.devices()[0].device_kind}",
-        "versions": {m.__name__: m.__version__ for m in (fmjax, jax, optax, np)}
-        | {"python": platform.python_version()},
-    }
-    return Run(
-        msgspec.structs.replace(config, model=model.config.model), model, metrics, found.history
-    )
 
 
 def write_run(done: Run, folder: Path) -> None:

@@ -16,16 +16,17 @@ from fmjax.data.examples import assign_folds
 from fmjax.errors import DivergenceError, InputError
 from fmjax.experiment import folders, report
 from fmjax.experiment.comparing import TRIALS, Record, Summary, read_record, summarise
-from fmjax.experiment.inputs import Inputs, fingerprint, read_inputs
-from fmjax.experiment.running import Run, solve, split_custom, write_run
+from fmjax.experiment.inputs import fingerprint, read_inputs
+from fmjax.experiment.jobs import Job, Run, job_of, load_job, solve
+from fmjax.experiment.running import split_custom, write_run
 from fmjax.experiment.search import trials
 from fmjax.experiment.settings import ConfigLike, load_config, plain, to_toml
 from fmjax.files import StrPath, atomic
 from fmjax.markup import printable
+from fmjax.metrics import RANKING
 from fmjax.tasks import HIGHER_IS_BETTER
 from fmjax.training.descend import Custom
 from fmjax.training.printing import print_run, print_table
-from fmjax.training.problem import Problem, prepare
 
 HELD_OUT = 0.2  # for selection, if the config has no validation rows
 
@@ -126,7 +127,8 @@ class _Runner:
         self._problem = lru_cache((plan.folds or 1) + 1)(self._prepare)
 
     def metric(self, config: Config) -> str:
-        known = list(self._prepared(config, None)[1].target.objective.metrics)
+        problem = self._prepared(config, None).problem
+        known = list(problem.target.objective.metrics if problem else RANKING)
         metric = self.plan.metric or config.train.monitor or known[0]
         if metric not in known:
             raise InputError(f"sweep.metric must be one of {', '.join(known)}, not {metric!r}")
@@ -134,7 +136,7 @@ class _Runner:
 
     def run(self, config: Config, fold: int | None) -> Run:
         config = self._selectable(config)
-        return solve(*self._prepared(config, fold), config, self.custom)
+        return solve(self._prepared(config, fold), config, self.custom)
 
     def record(self, name: str, config: Config, fold: int | None) -> Record:
         record = {"name": name, "config": plain(config), "fold": fold}
@@ -155,24 +157,20 @@ class _Runner:
             return config
         return replace(config, data=replace(data, validation_fraction=HELD_OUT))
 
-    def _prepared(self, config: Config, fold: int | None) -> tuple[Inputs, Problem]:
+    def _prepared(self, config: Config, fold: int | None) -> Job:
         config = self._selectable(config)
         return self._problem(config.data, config.train.early_stopping, config.train.solver, fold)
 
-    def _prepare(
-        self, data: DataConfig, stops: bool, solver: str, fold: int | None
-    ) -> tuple[Inputs, Problem]:
-        inputs = self._inputs(data)
-        if fold is not None and self.plan.folds:
-            folds = assign_folds(inputs.train.x, self.plan.folds, data)
-            parts = [inputs.train.take(np.flatnonzero(m)) for m in (folds != fold, folds == fold)]
-            if not len(parts[1]):
-                raise InputError(f"there are too few rows or groups for {self.plan.folds} folds")
-            inputs = inputs._replace(train=parts[0], test=parts[1])
+    def _prepare(self, data: DataConfig, stops: bool, solver: str, fold: int | None) -> Job:
         config = load_config(Config(data=data), {"early_stopping": stops, "solver": solver})
-        return inputs, prepare(
-            *inputs[:2], config, sides=inputs.sides, standardise=self.custom.loss is None
-        )
+        if fold is None or not self.plan.folds:
+            return load_job(config, self.custom)
+        inputs = self._inputs(data)
+        folds = assign_folds(inputs.train.x, self.plan.folds, data)
+        parts = [inputs.train.take(np.flatnonzero(m)) for m in (folds != fold, folds == fold)]
+        if not len(parts[1]):
+            raise InputError(f"there are too few rows or groups for {self.plan.folds} folds")
+        return job_of(inputs._replace(train=parts[0], test=parts[1]), config, self.custom)
 
 
 def _seeded(config: Config, seed: int) -> Config:

@@ -1,13 +1,17 @@
 """How good a trained model is on some examples."""
 
+from collections import Counter
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from fmjax.data.target import Target
+from fmjax.errors import InputError
 from fmjax.rows import Dataset
 
 BINS = 10
+SAMPLE = 2_000_000
 
 
 def measure(
@@ -27,6 +31,51 @@ def measure(
         "baseline": {name: None if np.isnan(x) else x for name, x in baseline.items()},
         "calibration": _calibration(target, scores, data),
     }
+
+
+class Tally:
+    """`measure` over parts, with `unseen` shares, in bounded memory.
+
+    Past `SAMPLE` rows, AUC and calibration come from a uniform sample. The other metrics are means,
+    and stay exact.
+    """
+
+    def __init__(self, target: Target, best: list[float] | None) -> None:
+        self._target, self._best, self._rows, self._chance = target, best, 0, 1.0
+        self._kept: list[list[np.ndarray]] = []
+        self._parts: list[tuple[float, dict[str, Any]]] = []
+        self._unseen, self._rng = Counter[str](), np.random.default_rng(0)
+
+    def add(self, scores: np.ndarray, y: np.ndarray, weight: Any, unseen: dict[str, int]) -> None:
+        arrays = [scores, y, np.ones(len(y), np.float32) if weight is None else weight]
+        self._best = self._best or np.ravel(self._target.objective.baseline(y, weight)).tolist()
+        self._parts.append((arrays[2].sum(dtype=float), self._measure(*arrays)))
+        self._rows += len(y)
+        self._unseen.update(unseen)
+        self._kept.append(self._thinned(arrays, self._chance))
+        while len(self._parts) > 1 and sum(len(part[1]) for part in self._kept) > SAMPLE:
+            self._chance, self._kept = self._chance / 2, [self._thinned(p, 0.5) for p in self._kept]
+
+    def result(self) -> dict[str, Any]:
+        if not self._parts:
+            raise InputError("there are no rows to evaluate")
+        weights, parts = zip(*self._parts, strict=True)
+        found = parts[0]
+        if len(parts) > 1:
+            found = self._measure(*map(np.concatenate, zip(*self._kept, strict=True)))
+            for kind, name in product(["metrics", "baseline"], found["metrics"].keys() - {"auc"}):
+                power = 2 if name == "rmse" else 1
+                each = [part[kind][name] ** power for part in parts]
+                found[kind][name] = float(np.average(each, weights=weights)) ** (1 / power)
+        unseen = {name: count / self._rows for name, count in self._unseen.items()}
+        return found | {"rows": self._rows, "unseen": unseen}
+
+    def _measure(self, scores: np.ndarray, y: np.ndarray, weight: np.ndarray) -> dict[str, Any]:
+        return measure(self._target, self._best, scores, Dataset(None, y, weight))
+
+    def _thinned(self, arrays: list[np.ndarray], chance: float) -> list[np.ndarray]:
+        keep = self._rng.random(len(arrays[1])) < chance
+        return [array[keep] for array in arrays]
 
 
 def _calibration(target: Target, scores: np.ndarray, data: Dataset) -> list[dict[str, float]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -14,23 +15,27 @@ import numpy as np
 from fmjax import markup
 from fmjax.config import Reading
 from fmjax.data.crosses import with_crosses
-from fmjax.data.encoder import TableEncoder
+from fmjax.data.encoding import encode
 from fmjax.data.examples import Examples
-from fmjax.data.relational import encode_blocked
-from fmjax.data.sources import Source, as_source
+from fmjax.data.interactions import interactions
+from fmjax.data.sampling import concatenate, join_sources
+from fmjax.data.sources import Source, as_source, files
 from fmjax.data.sparse import Encoded, Sparse
-from fmjax.data.table import Table
 from fmjax.errors import InputError
 from fmjax.executors.choice import Scorer
 from fmjax.files import StrPath
 from fmjax.fitted import storage
-from fmjax.fitted.evaluation import measure
-from fmjax.fitted.record import Arrays, Encoder, Record
+from fmjax.fitted.evaluation import Tally
+from fmjax.fitted.explaining import Explanation
+from fmjax.fitted.folding import fold_in
+from fmjax.fitted.recommending import Recommender
+from fmjax.fitted.record import Arrays, Record
+from fmjax.fitted.rereading import reread
 from fmjax.models import catalog
 from fmjax.models.fm import FM
 from fmjax.models.forms import Params
 from fmjax.models.interface import Model, Tree, stacked
-from fmjax.rows import Dataset, Rows, finite_floats
+from fmjax.rows import Rows
 from fmjax.tasks import LINKS
 
 MIN_BLOCKED_ROWS = 2000  # fewer are scored sooner written out
@@ -54,6 +59,7 @@ class Fitted:
         self.model = with_outputs(catalog.build(self.config.model, custom).current(), self.target)
         if record.posterior is not None:
             self.model = stacked(FM, record.posterior.noise.size)
+        self._recommenders: dict[Any, Recommender] = {}
         self.crosses = (self.config.model.buckets or 1) if self.config.model.name == "poly2" else 0
         self.params = from_arrays(record.params, self.model.tables)
 
@@ -87,7 +93,7 @@ class Fitted:
 
     def predict(self, X: Any) -> np.ndarray:
         """Labels, or the predictions of a regression."""
-        kind = "score" if self.target.task == "regression" else "label"
+        kind = "label" if self.target.classes else "score"
         return self.outputs(self.encoded(X).x, kind)[kind]
 
     def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
@@ -115,13 +121,46 @@ class Fitted:
 
         Without `y`, the targets are those in `X`.
         """
-        if not isinstance(X, Examples):
-            source = self.source(X)
-            X = self.examples(source) if y is None else Examples.of(source, y, sample_weight)
-        x, unseen = self.encoded(X.x, count=True)
-        data = Dataset(x, self.target.encode(X.y), X.weight)
-        found = measure(self.target, self.record.baseline, self.scores(x), data)
-        return found | {"unseen": {name: count / len(X) for name, count in unseen.items()}}
+        if y is not None:
+            return self.evaluate_parts([Examples.of(self.source(X), y, sample_weight)])
+        return self.evaluate_parts(map(self.examples, filter(len, self.sources(X))))
+
+    def evaluate_parts(self, parts: Iterable[Examples]) -> dict[str, Any]:
+        if self.target.task == "ranking":
+            return self.recommender().evaluate(concatenate(list(parts)), self.config.data.k)
+        tally = Tally(self.target, self.record.baseline)
+        for part in parts:
+            x, unseen = self.encoded(part.x, count=True)
+            tally.add(self.scores(x), self.target.encode(part.y), part.weight, unseen)
+        return tally.result()
+
+    def recommend(self, users: Any, k: int = 10, **options: Any) -> Any:
+        """The k best items for each user, as a frame; see `Recommender.recommend`."""
+        columns = [options.pop(name, None) for name in ("user", "item")]
+        return self.recommender(*columns).recommend(users, k, **options)
+
+    def similar_items(self, items: Any, k: int = 10, **columns: Any) -> Any:
+        """The k items whose vectors are nearest by cosine, as a frame."""
+        return self.recommender(**columns).similar_items(items, k)
+
+    def recommender(self, user: Any = None, item: Any = None) -> Recommender:
+        """`user` and `item` name the columns, where training did not show them."""
+        if (user, item) not in self._recommenders:
+            self._recommenders[user, item] = Recommender(self, user, item)
+        return self._recommenders[user, item]
+
+    def fold_in(self, interactions: Any) -> Fitted:
+        """A model that also knows the new users of these rows. Nothing else in it changes."""
+        return Fitted(fold_in(self, self.examples(self.source(interactions))), self.custom)
+
+    def explain(self, X: Any, background: Any = None, label: Any = None) -> Explanation:
+        """Each column's Shapley value in each row, from the training means or `background`'s.
+
+        With several classes, `label` names the one whose score is explained.
+        """
+        return Explanation(
+            self, self.encode(X), None if background is None else self.encode(background), label
+        )
 
     def parameters(self) -> Any:
         """A pandas frame of a second-order FM's w and v, with a row for each feature name."""
@@ -167,16 +206,25 @@ class Fitted:
 
         return _unpickled, (self.record, cloudpickle.dumps(self.custom))
 
-    def source(self, X: Any, reading: Reading | None = None) -> Source:
-        """`X` as a table or sparse rows. A file is read as the training file was."""
+    def source(self, X: Any) -> Source:
+        """`X` as a table or sparse rows."""
         if not isinstance(X, str | os.PathLike):
             return as_source(X)
-        from fmjax.fitted.rereading import reread
+        return join_sources(list(self.sources(X, whole=True)))
 
-        return reread(self.record, X, reading or self.config.data)
+    def sources(
+        self, X: Any, reading: Reading | None = None, whole: bool = False
+    ) -> Iterator[Source]:
+        """`X` in parts that fit in memory. A file is read as the training file was."""
+        if not isinstance(X, str | os.PathLike):
+            return iter([as_source(X)])
+        options = reading or self.config.data
+        return (part for file in files(X) for part in reread(self.record, file, options, whole))
 
     def examples(self, source: Source) -> Examples:
         """The rows of `source` with their own targets, and weights if it has them."""
+        if self.target.task == "ranking":
+            return interactions(source, self.config.data, training=False)
         weight = self.config.data.weight
         if isinstance(source, Sparse) or weight is None or str(weight) not in source:
             weight = None
@@ -239,21 +287,6 @@ class Fitted:
         return Scorer(self.params, model=self.model, executor=executor, threads=train.threads)
 
 
-def load(path: StrPath, model: Model | None = None) -> Fitted:
-    """Open a saved model, or a run's folder. No code runs from the file.
-
-    Args:
-        model: for a model of your own, its definition.
-    """
-    record = storage.read(path)
-    try:
-        fitted = Fitted(record, model)
-        _check_shapes(fitted)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    return fitted
-
-
 def _unpickled(record: Record, custom: bytes) -> Fitted:
     return Fitted(record, pickle.loads(custom))
 
@@ -270,34 +303,6 @@ def with_outputs(model: Model, target: Any) -> Model:
     return stacked(model, len(target.classes)) if target.task == "multiclass" else model
 
 
-def encode(encoder: Encoder, source: Source, count: bool = False, blocked: bool = False) -> Encoded:
-    """With `blocked`, side tables stay blocks."""
-    if isinstance(encoder, TableEncoder):
-        if isinstance(source, Sparse):
-            raise InputError(f"{source.source} is sparse, but the model was trained on a table")
-        if blocked and encoder.sides:
-            return encode_blocked(encoder, source)
-        return encoder.encode(source, count)
-    return encoder.encode(as_sparse(source), count)
-
-
-def as_sparse(source: Source) -> Sparse:
-    """An array of numbers may stand for a sparse matrix."""
-    if isinstance(source, Sparse):
-        return source
-    if source.text and not len(source):
-        return Sparse(Rows(np.zeros((0, 1), np.int32), None, None, 1), fixed_width=False)
-    if source.text or not source.positional:
-        raise InputError(f"{source.source} is a table, but the model was trained on sparse rows")
-    return Sparse(Rows.from_dense(finite_floats(_numbers(source), "X")))
-
-
-def _numbers(table: Table) -> np.ndarray:
-    if table.matrix is not None:
-        return table.matrix
-    return np.column_stack([table[name].numbers() for name in table.names])
-
-
 def to_arrays(tree: Tree) -> Arrays:
     return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
@@ -311,25 +316,6 @@ def from_arrays(arrays: Arrays, like: Tree) -> Tree:
 
 def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-def _check_shapes(fitted: Fitted) -> None:
-    """The kernels trust these sizes, so a file must not lie about them."""
-    encoder, model = fitted.encoder, fitted.model
-    encoder.check()
-    small = model.init(jax.random.key(0), 1, len(encoder.columns), fitted.config.model.rank)
-    trees = map(jax.tree.leaves, (model.tables, small, fitted.params))
-    for table, like, array in zip(*trees, strict=True):
-        shape = (encoder.features + fitted.crosses, *like.shape[1:]) if table else like.shape
-        if array.shape != shape or array.dtype.kind != like.dtype.kind:
-            raise InputError(f"an array has the shape {array.shape} where the model has {shape}")
-        if array.size and not (np.isfinite(array.min()) and np.isfinite(array.max())):
-            raise InputError("the parameters are not all finite")
-    fitted.target.check()
-    if (posterior := fitted.record.posterior) is not None:
-        classes = 2 if posterior.levels is None else posterior.levels.size
-        if posterior.noise.ndim != 1 or posterior.cuts.shape != (posterior.noise.size, classes - 1):
-            raise InputError("the draws do not match their cuts")
 
 
 def without_paths(config: Any) -> Any:

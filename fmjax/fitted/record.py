@@ -6,11 +6,10 @@ import msgspec
 import numpy as np
 
 from fmjax.config import Config
-from fmjax.data.encoder import TableEncoder
-from fmjax.data.sparse import SparseEncoder
+from fmjax.data.catalogue import Catalogue
+from fmjax.data.encoding import Encoder
 from fmjax.data.target import Target
 
-Encoder = TableEncoder | SparseEncoder
 Arrays = dict[str, np.ndarray]  # the leaves of a pytree, by their paths
 
 
@@ -47,6 +46,13 @@ class Posterior(msgspec.Struct, eq=False):
     sampled: bool
 
 
+class Background(msgspec.Struct, eq=False):
+    """For each output and column, the training means of its own score and of its pooled vector."""
+
+    own: np.ndarray
+    vectors: np.ndarray
+
+
 class Record(msgspec.Struct, eq=False, kw_only=True):
     """
     Attributes:
@@ -70,3 +76,5 @@ class Record(msgspec.Struct, eq=False, kw_only=True):
     clip: tuple[float, float] | None = None
     progress: Progress | None = None
     posterior: Posterior | None = None
+    catalogue: Catalogue | None = None
+    background: Background | None = None

@@ -1,43 +1,46 @@
 """Read a file for a trained model, with what training learnt about its layout."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from pathlib import Path
 
 import msgspec
 
 from fmjax.config import Reading
 from fmjax.data.encoder import TableEncoder
-from fmjax.data.sources import Source, read
+from fmjax.data.sources import Source, stream
 from fmjax.data.table import Table, positions
 from fmjax.errors import InputError
 from fmjax.fitted.record import Record
 
 
-def reread(record: Record, path: Any, reading: Reading) -> Source:
+def reread(record: Record, path: Path, reading: Reading, whole: bool) -> Iterator[Source]:
     """A file without a header has the training file's columns, with or without the target."""
     encoder, data = record.encoder, record.config.data
     if not isinstance(encoder, TableEncoder):
-        return read(path, Reading(encoding=reading.encoding), (), encoder.buckets)
+        return stream(path, Reading(encoding=reading.encoding), (), encoder.buckets, whole)
     width = record.headerless
     names = list(reading.names or (positions(width) if width else ()))
     named = any(not name.isdecimal() for name in encoder.needed)
     # A row that holds the model's names is a header; with no names to look for, there is none.
     header = False if width and not named and reading.header is None else reading.header
     options = Reading(separator=reading.separator, encoding=reading.encoding, header=header)
-    table = read(path, options, encoder.needed, None)
-    if not (isinstance(table, Table) and table.text and names):
-        return table
-    if named and not table.positional:
-        if all(name in table for name in encoder.needed):
-            return table
+    rest = stream(path, options, encoder.needed, None, whole)
+    first = next(rest)
+    parts: Iterator[Source] = chain([first], rest)
+    if not (isinstance(first, Table) and first.text and names):
+        return parts
+    if named and not first.positional:
+        if all(name in first for name in encoder.needed):
+            return parts
         if reading.header is None:  # a first row of words was taken for a header
-            table = read(path, msgspec.structs.replace(options, header=False), (), None)
-    assert isinstance(table, Table)
-    unlabelled = [n for n in names if n not in (record.target.column, str(data.weight))]
-    for known in (names, [n for n in names if n != record.target.column], unlabelled):
-        if len(table.names) == len(known):
-            return replace(table.renamed(known), positional=not named)
+            parts = stream(path, msgspec.structs.replace(options, header=False), (), None, whole)
+    unlabelled = [name for name in names if name != record.target.column]
+    for known in (names, unlabelled, [name for name in unlabelled if name != str(data.weight)]):
+        if len(first.names) == len(known):
+            return (replace(p.renamed(known), positional=not named) for p in parts)  # type: ignore[union-attr]
     raise InputError(
-        f"{table.source} has {len(table.names)} columns, which go by position; the model needs "
-        f"{len(names)}, or {len(names) - 1} without the target"
+        f"{first.source} has {len(first.names)} columns, which go by position; the model needs "
+        f"{len(names)}, or {len(unlabelled)} without the target"
     )

@@ -76,10 +76,13 @@ def whole(rows: Rows) -> Parts:
     return Parts(1, rows.ids.shape[1], np.array([0, rows.ids.shape[1]], np.int64))
 
 
-def balanced(rows: Rows, batch_size: int) -> Parts:
-    """Parts of about equal work, judged from a few batches spread over the rows."""
+def part_count(rows: Rows) -> int:
     mean = rows.ids.size / len(rows)
-    count = min(MAX_PARTS, 1 << max(int(mean / ENTRIES_PER_PART).bit_length() - 1, 0))
+    return min(MAX_PARTS, 1 << max(int(mean / ENTRIES_PER_PART).bit_length() - 1, 0))
+
+
+def balanced(rows: Rows, batch_size: int, count: int) -> Parts:
+    """Parts of about equal work, judged from a batch spread over the rows."""
     if count == 1:
         return whole(rows)
     sample = rows[:: max(1, len(rows) // batch_size)]

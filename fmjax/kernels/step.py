@@ -25,7 +25,7 @@ ENTRIES_PER_THREAD = 1024  # in a batch, at least; or the barriers cost more tha
 
 
 class FusedStep:
-    """Training steps on one data set, over tables that this object owns.
+    """Training steps over tables that this object owns.
 
     Attributes:
         rows: the tables, a pytree of [features, …] views to fill, read and change between runs.
@@ -39,26 +39,31 @@ class FusedStep:
         shared: Tree,
         row: Tree,
         data: Rows,
-        y: np.ndarray,
-        weight: np.ndarray | None,
         batch_size: int,
         max_threads: int,
     ) -> None:
-        """`built` keeps what is made from `f`. `shared` and `row` give shapes and types only."""
-        parts = layout.balanced(data, batch_size)
-        longest = np.sort(data.lengths)[-batch_size:] if data.starts is not None else None
-        entries = batch_size * parts.width if longest is None else int(longest.sum())
-        useful = batch_size * data.ids.size // len(data) // ENTRIES_PER_THREAD
-        self.threads = 1 << max(min(max_threads, parts.count, useful), 1).bit_length() - 1
-        self.batch_size = batch_size
+        """`built` keeps what is made from `f`. `shared` and `row` give shapes and types only.
 
-        number, index = np.float32(0), np.int32(0)
+        `data` is typical of the rows to come.
+        """
+        self._f, self._built, self._row, self.batch_size = f, built, row, batch_size
+        self._part_count = layout.part_count(data)
+        useful = batch_size * data.ids.size // len(data) // ENTRIES_PER_THREAD
+        self.threads = 1 << max(min(max_threads, self._part_count, useful), 1).bit_length() - 1
         self.rows, self._memory = layout.interleave(data.features, row)
         self.shared, self._shared_memory = layout.interleave(self.threads, shared)
+        self._slot_of = layout.records(data.features, np.int32(0))
         if "shapes" not in built:
             terms = trace(f.term, [row])[1]
             built["shapes"] = terms, trace(f.head, [shared, terms])[1]
-        terms, score = built["shapes"]
+
+    def set_data(self, data: Rows, y: np.ndarray, weight: np.ndarray | None) -> None:
+        """The rows that `run` takes its batches from."""
+        f, built, row, batch_size = self._f, self._built, self._row, self.batch_size
+        parts = layout.balanced(data, batch_size, self._part_count)
+        longest = np.sort(data.lengths)[-batch_size:] if data.starts is not None else None
+        entries = batch_size * parts.width if longest is None else int(longest.sum())
+        number, index, (terms, score) = np.float32(0), np.int32(0), built["shapes"]
         # What each thread may need, in whole cache lines and with room to prefetch past the end.
         sizes = {
             "examples": round_up(batch_size, BLOCK),
@@ -73,7 +78,7 @@ class FusedStep:
             "labels": (y, weight),
             "rows": self.rows,
             "shared": self.shared,
-            "slot_of": layout.records(data.features, index),
+            "slot_of": self._slot_of,
             "ends": np.zeros(parts.count * (sizes["examples"] + BLOCK), np.int64),
             "entry_slot": layout.records(room, index),
             "entry_value": None if data.values is None else layout.records(room, number),

@@ -41,6 +41,23 @@ class State(NamedTuple):
     owner: Array
 
 
+class Exchange:
+    """What a step shares with other devices. On one device, nothing."""
+
+    def gather(self, model: Model, params: Tree, ids: Array) -> Tree:
+        return model.gather(params, ids)
+
+    def total(self, tree: Tree) -> Tree:
+        return tree
+
+    def entries(self, ids: Array, per_entry: Tree, rows: int) -> tuple[Array, Tree]:
+        """Those of the whole batch, with each id as one of this device's `rows` rows, or past them."""
+        return ids, per_entry
+
+
+ALONE = Exchange()
+
+
 class Solver(NamedTuple):
     """`init(params, l2=0, counts=None)` → state; `step(state, batch)` → (state, summed loss)."""
 
@@ -70,7 +87,7 @@ def optax_solver(
             them.
     """
     descent = Descent(optimizer, loss, model, gradient, updates)
-    return Solver(descent.init, descent.step)
+    return Solver(descent.init, lambda state, batch: descent.step(state, batch))
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +126,7 @@ class Descent:
         functions = self.optimizer.update, self.loss
         ours = all(str(getattr(f, "__module__", "")).startswith("fmjax.") for f in functions)
         if ours and self.model.settled and isinstance(self.gradient, str):
-            return *functions, self.model, self.gradient, self.updates
+            return type(self), *functions, self.model, self.gradient, self.updates
         return id(self)
 
     def init(self, params: Tree, l2: Tree = 0.0, counts: Any = None) -> State:
@@ -143,22 +160,36 @@ class Descent:
             raise InputError(f"updates='rows' is impossible: {found.obstacle}")
         return found
 
-    def step(self, state: State, batch: Batch | Sequence[Batch]) -> tuple[State, Array]:
+    def initial_on_host(self, params: Tree, row_state: Tree) -> Any:
+        """`optimizer.init(params)`. Rows nearly always start alike, and then two tell for all."""
+        if row_state is None:
+            return self.optimizer.init(params)
+
+        def two_rows(table: Any) -> np.ndarray:
+            return np.stack([np.full(table.shape[1:], x, table.dtype) for x in (0.25, -3)])
+
+        state = jax.device_get(self.optimizer.init(map_marked(two_rows, self.model.tables, params)))
+        if any((a[0] != a[1]).any() for a in jax.tree.leaves(split(row_state, state)[1])):
+            return self.optimizer.init(params)
+        rows = self.model.features(params)
+        return map_marked(lambda a: np.broadcast_to(a[0], (rows, *a.shape[1:])), row_state, state)
+
+    def step(
+        self, state: State, batch: Batch | Sequence[Batch], exchange: Exchange = ALONE
+    ) -> tuple[State, Array]:
         """One update from a batch, which may come as a list of blocks of different widths."""
         blocks = [complete(b) for b in ([batch] if isinstance(batch, Batch) else batch)]
-        losses, shared, rows = zip(*(self._gradient(state.params, b) for b in blocks), strict=True)
-        loss: Any = sum(losses)
-        grad_shared = jax.tree.map(lambda *gs: sum(gs), *shared)
+        *summed, rows = self.gradients(state.params, blocks, exchange)
+        loss, grad_shared = exchange.total(summed)
         if blocks[0].ids is None:
-            weight: Any = sum(block.weight.sum() for block in blocks)
-            grad_rows = jax.tree.map(lambda *gs: sum(gs), *rows)
-            return self.update(state, grad_shared, grad_rows, weight), loss
+            dense = jax.tree.map(lambda *gs: sum(gs), *rows), sum(b.weight.sum() for b in blocks)
+            return self.update(state, grad_shared, *exchange.total(dense)), loss
 
         features = len(state.owner)
         ids = _entries(*(b.ids for b in blocks))
         weight = _entries(*(b.weight[:, None] * (b.values != 0) for b in blocks))
-        ids = jnp.where(weight > 0, ids, features)  # past the table, so writes are dropped
-        per_entry = jax.tree.map(_entries, *rows), weight
+        ids, per_entry = exchange.entries(ids, (jax.tree.map(_entries, *rows), weight), features)
+        ids = jnp.where(per_entry[1] > 0, ids, features)  # past the table, so writes are dropped
         marks = self.analyse(state.params)
         if marks.obstacle:
             totals = jax.tree.map(lambda g: jax.ops.segment_sum(g, ids, features), per_entry)
@@ -216,11 +247,17 @@ class Descent:
 
         return jax.vmap(one)(scores, y, weight)
 
-    def _gradient(self, params: Tree, batch: Batch) -> tuple[Array, Tree, Tree]:
-        """The loss and its gradient: shared, and for the tables or each entry's row of them."""
+    def gradients(self, params: Tree, blocks: list[Batch], exchange: Exchange) -> tuple[Any, ...]:
+        """The loss, the shared gradient, and for each block that of the tables or of its entries."""
+        losses, shared, rows = zip(
+            *(self._gradient(params, b, exchange) for b in blocks), strict=True
+        )
+        return sum(losses), jax.tree.map(lambda *gs: sum(gs), *shared), rows
+
+    def _gradient(self, params: Tree, batch: Batch, exchange: Exchange) -> tuple[Array, Tree, Tree]:
         model, tables = self.model, self.model.tables
         gathered = batch.ids is not None
-        local = model.gather(params, batch.ids) if gathered else params
+        local = exchange.gather(model, params, batch.ids) if gathered else params
         axes = jax.tree.map(lambda table: 0 if table and gathered else None, tables)
         score = jax.vmap(model.score, (axes, 0, 0))
         scores, pull = jax.vjp(lambda p: score(p, batch.values, batch.fields), local)

@@ -17,7 +17,10 @@ from fmjax.rows import Dataset, Rows
 from fmjax.solvers import rowwise
 from fmjax.solvers.optimizers import OPTIMIZERS, NamedState, named_optimizer
 from fmjax.training import penalty
-from fmjax.training.loop import Epoch, Result, default_batch_size, feature_counts, train
+from fmjax.training.checkpoints import Checkpoints
+from fmjax.training.epochs import Epoch
+from fmjax.training.feeds import InMemory, OnDisk
+from fmjax.training.loop import Result, default_batch_size, train
 from fmjax.training.memory import check_fits
 from fmjax.training.problem import Problem
 
@@ -63,7 +66,9 @@ class Descender:
         custom: Custom,
         start: Fitted | None,
         progress: bool,
+        checkpoints: Checkpoints | None,
     ) -> None:
+        self.checkpoints = checkpoints
         self.problem, self.model, self.config, self.custom = problem, model, config, custom
         self.start, self.progress, self.settings = start, progress, config.train
         self.task, self.groups = problem.target.objective, problem.groups
@@ -72,7 +77,9 @@ class Descender:
         self.earlier = start.record.progress if start else None
         self.name = "custom" if custom.optimizer else self.settings.optimizer
         self.rate = self.settings.learning_rate or self._default_rate()
-        self.schedule: list[np.ndarray] = []  # the penalties of each epoch of the first run
+        kept = checkpoints.outer if checkpoints else {}
+        # The penalties of each epoch of the first run.
+        self.schedule = kept["schedule"] = [np.array(l2) for l2 in kept.get("schedule", [])]
         self.small = self._init(1)
         self._check()
         stops = self.settings.early_stopping and problem.validation is not None
@@ -84,19 +91,19 @@ class Descender:
     ) -> tuple[Result, Progress]:
         """With `epochs`, this repeats that many of the first run, with the same penalties."""
         s, data = self.settings, self._reweighted(data)
-        counts = feature_counts(data)
+        feed = OnDisk(self.problem.shards) if self.problem.shards else InMemory(data)
+        counts, rows = feed.counts(), feed.rows
         copies = len(counts) // self.problem.features  # more than one for folds
         self.groups = np.tile(self.problem.groups, copies)
         if self.earlier:
             counts += np.where(self._copied, self._grown(self.earlier.counts), 0)
-        rows = len(data.y) if data.weight is None else int(np.count_nonzero(data.weight))
         # With only a bias to learn, which starts at its best value, batches would only add noise.
         batch_size = s.batch_size or (default_batch_size(rows // copies) if counts.any() else rows)
         batch_size *= copies
         optimizer = self.custom.optimizer or named_optimizer(
             s.optimizer,
             self.rate,
-            schedule=s.schedule,
+            schedule=s.schedule or "constant",
             steps=self.epochs * -(-rows // batch_size),
             clip=s.clip,
             l1=s.l1,
@@ -110,7 +117,8 @@ class Descender:
 
         result = train(
             self._params(data, counts),
-            *data[:2],
+            feed if self.problem.shards else data.x,
+            data.y,
             weight=data.weight,
             task=self.task,
             validation=validation,
@@ -124,6 +132,7 @@ class Descender:
             model=self.model,
             callback=callback,
             progress=self.progress,
+            checkpoints=self.checkpoints,
             average=self._averages(),
             min_gain=min(max(self.problem.entries * 5e-10, 2e-4), 1e-3),  # long epochs must pay
             seed=s.seed + (int(counts.sum()) if self.earlier else 0),
@@ -146,8 +155,11 @@ class Descender:
         if self.settings.average != "auto":
             return self.settings.average
         cheap = self.problem.features <= max(len(self.problem.everything.y) / 2, 10**5)
-        steady = self.settings.schedule == "constant" and self.name not in ("ftrl", "custom")
-        return cheap and steady and self.custom.callback is None
+        steady = self.settings.schedule in (None, "constant") and self.name not in (
+            "ftrl",
+            "custom",
+        )
+        return cheap and steady and not self.problem.shards and self.custom.callback is None
 
     def _start_schedule(self, counts: np.ndarray, validation: Dataset | None) -> Any:
         learns = self.settings.l2 == "auto" and validation is not None
@@ -156,12 +168,12 @@ class Descender:
             l2[:] = self.settings.l2
         elif self.earlier and self.earlier.l2.shape == l2.shape:
             l2 = self.earlier.l2
-        self.schedule = [l2]
+        self.schedule[:] = self.schedule or [l2]
         if not learns or validation is None:
             return None
-        learner = penalty.Learner(self.model, self.loss, l2, self.groups, counts, validation)
-        self.schedule = learner.schedule
-        return learner
+        return penalty.Learner(
+            self.model, self.loss, self.schedule, self.groups, counts, validation
+        )
 
     def _replay(self, epoch: Epoch) -> None:
         if epoch.number < len(self.schedule):
@@ -170,7 +182,12 @@ class Descender:
     def _reweighted(self, data: Dataset) -> Dataset:
         """Weights count rows. If they average under 1, the automatic penalty would drown them."""
         given = self.problem.everything.weight
-        if given is None or self.settings.l2 != "auto" or (mean := given.mean()) >= 1:
+        if (
+            given is None
+            or self.problem.shards
+            or self.settings.l2 != "auto"
+            or (mean := given.mean()) >= 1
+        ):
             return data
         return data._replace(weight=data.weight / mean)
 
@@ -253,3 +270,4 @@ class Descender:
 
 
 _PASSED_ON = "shuffle early_stopping patience monitor gradient updates executor threads".split()
+_PASSED_ON += ["devices", "shard_tables"]

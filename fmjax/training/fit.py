@@ -10,15 +10,19 @@ from fmjax.data.crosses import default_buckets
 from fmjax.errors import InputError
 from fmjax.executors.choice import Scorer
 from fmjax.fitted.evaluation import measure
+from fmjax.fitted.explaining import background_of
 from fmjax.fitted.model import Fitted, to_arrays, with_outputs, without_paths
 from fmjax.fitted.record import Record
 from fmjax.models import catalog
 from fmjax.models.interface import Tree
+from fmjax.rows import Dataset
+from fmjax.training.checkpoints import Checkpoints
 from fmjax.training.descend import Custom, Descender
 from fmjax.training.folds import side_by_side
 from fmjax.training.problem import Problem
 
 _OPTAX_KEYS = "optimizer learning_rate schedule clip l1 loss batch_size gradient updates".split()
+_OPTAX_KEYS += ["devices", "shard_tables"]
 _GIBBS_KEYS = "burn_in draws max_megabytes chains".split()
 _NOT_FOR = {"optax": _GIBBS_KEYS, "gibbs": [*_OPTAX_KEYS, "l2"], "als": _OPTAX_KEYS + _GIBBS_KEYS}
 
@@ -49,6 +53,7 @@ def fit(
     *,
     start: Fitted | None = None,
     progress: bool = False,
+    checkpoints: Checkpoints | None = None,
 ) -> Fit:
     """Train, stop early on the validation rows, and refit with any that were held out."""
     custom = (custom or Custom()).settle()
@@ -56,61 +61,84 @@ def fit(
         config = replace(config, model=replace(config.model, name=catalog.CUSTOM))
     _check_together(config, custom, start)
     if config.train.solver != "optax":
-        return _by_sweeps(problem, config, progress)
+        return _by_sweeps(problem, config, progress, checkpoints)
     if config.model.name == "poly2":
         buckets = config.model.buckets or default_buckets(problem.everything.x)
         config = replace(config, model=replace(config.model, buckets=buckets))
         problem = problem.crossed(buckets)
-    return _by_descent(problem, config, custom, start, progress)
+    return _by_descent(problem, config, custom, start, progress, checkpoints)
 
 
 def _by_descent(
-    problem: Problem, config: Config, custom: Custom, start: Fitted | None, progress: bool
+    problem: Problem,
+    config: Config,
+    custom: Custom,
+    start: Fitted | None,
+    progress: bool,
+    checkpoints: Checkpoints | None,
 ) -> Fit:
     model = with_outputs(catalog.build(config.model, custom.model), problem.target)
-    solver = Descender(problem, model, config, custom, start, progress)
-    refitted, train, held = problem.refits(config), problem.train, problem.validation
-    if refitted and problem.folds is not None and solver.can_fold():
-        train, held = side_by_side(problem.everything, problem.folds)
-    result, state = solver.run(train, held)
-    validation = None
-    if held is not None:
-        scores = Scorer(result.params, model=model, threads=config.train.threads)(held.x)
-        validation = measure(problem.target, _baseline(problem), scores, held)
-    history, best_epoch, executor, reason = result[1:]
+    solver = Descender(problem, model, config, custom, start, progress, checkpoints)
+    kept, refitted = checkpoints.outer if checkpoints else {}, problem.refits(config)
+    if "first" not in kept:  # else a checkpoint from the refit holds the first run's results
+        train, held, validation = problem.train, problem.validation, None
+        if refitted and problem.folds is not None and solver.can_fold():
+            train, held = side_by_side(problem.everything, problem.folds)
+        result, state = solver.run(train, held)
+        if held is not None:
+            scores = Scorer(result.params, model=model, threads=config.train.threads)(held.x)
+            validation = measure(problem.target, _baseline(problem), scores, held)
+        kept["first"] = [result.history, result.best_epoch, validation]
+        if refitted:
+            del result, state
+    history, best_epoch, validation = kept["first"]
     if refitted:
-        del result, state
         result, state = solver.run(problem.everything, None, best_epoch)
     headerless = start.record.headerless if start else None
-    record = _record(problem, config, result.params, progress=state, headerless=headerless)
-    return Fit(
-        Fitted(record, custom.model), history, best_epoch, validation, refitted, executor, reason
-    )
+    record = record_of(problem, config, result.params, progress=state, headerless=headerless)
+    model_ = with_background(Fitted(record, custom.model), problem.everything)
+    return Fit(model_, history, best_epoch, validation, refitted, result.executor, result.reason)
 
 
-def _by_sweeps(problem: Problem, config: Config, progress: bool) -> Fit:
+def _by_sweeps(
+    problem: Problem, config: Config, progress: bool, checkpoints: Checkpoints | None
+) -> Fit:
     from fmjax.training.sample import Sampler
 
-    solver, held = Sampler(problem, config, progress), problem.validation
+    solver, held = Sampler(problem, config, progress, checkpoints), problem.validation
+    kept, refitted = checkpoints.outer if checkpoints else {}, problem.refits(config)
 
     def trained(*data: Any) -> Fitted:
         draws, posterior = solver.run(*data)
-        return Fitted(_record(problem, config, draws, posterior=posterior, link="probit"))
+        return Fitted(record_of(problem, config, draws, posterior=posterior, link="probit"))
 
-    model, refitted = trained(problem.train, held), problem.refits(config)
-    validation = held and measure(problem.target, _baseline(problem), model.scores(held.x), held)
-    model = trained(problem.everything, None) if refitted else model
-    rest = solver.executor, solver.reason, solver.diagnostics
-    return Fit(model, solver.history, solver.sweeps, validation or None, refitted, *rest)
+    if "first" not in kept:
+        model = trained(problem.train, held)
+        found = held and measure(problem.target, _baseline(problem), model.scores(held.x), held)
+        kept["first"] = [solver.history, found, solver.diagnostics]
+    history, validation, diagnostics = kept["first"]
+    model = with_background(
+        trained(problem.everything, None) if refitted else model, problem.everything
+    )
+    rest = solver.executor, solver.reason, diagnostics
+    return Fit(model, history, solver.sweeps, validation, refitted, *rest)
 
 
-def _record(problem: Problem, config: Config, params: Tree, **more: Any) -> Record:
+def with_background(model: Fitted, data: Dataset) -> Fitted:
+    """With the training means that explanations are measured from."""
+    if model.config.model.name == "fm":
+        model.record.background = background_of(model, data.x, data.weight)
+    return model
+
+
+def record_of(problem: Problem, config: Config, params: Tree, **more: Any) -> Record:
     return Record(
         config=without_paths(config),
         encoder=problem.encoder,
         target=problem.target,
         params=to_arrays(params),
         baseline=_baseline(problem),
+        catalogue=problem.catalogue,
         **more,
     )
 

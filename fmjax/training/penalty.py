@@ -20,7 +20,7 @@ from fmjax.executors.xla import bucket, pad
 from fmjax.losses import Loss
 from fmjax.models.interface import Model, Tree, join, split
 from fmjax.rows import Dataset, Rows
-from fmjax.training.loop import Epoch
+from fmjax.training.epochs import Epoch
 
 START_WEIGHTS, START_FACTORS = 10.0, 20.0
 FIXED_WEIGHTS, FIXED_FACTORS = 5.0, 10.0  # where there are no rows to learn from
@@ -52,18 +52,18 @@ def per_feature(model: Model, l2: np.ndarray, groups: np.ndarray) -> Tree:
 
 
 class Learner:
-    """Call it after each epoch. `schedule` lists the penalties that each epoch had."""
+    """Call it after each epoch. It adds the next epoch's penalties to `schedule`."""
 
     def __init__(
         self,
         model: Model,
         loss: Loss,
-        start: np.ndarray,
+        schedule: list[np.ndarray],
         groups: np.ndarray,
         counts: np.ndarray,
         validation: Dataset,
     ) -> None:
-        self.schedule = [start]
+        self.schedule = schedule
         self._model, self._groups, self._counts, self._data = model, groups, counts, validation
         self._effects = partial(_effects, model, loss)
         x = validation.x
@@ -71,10 +71,9 @@ class Learner:
         self._width = max(int(min(lengths.max(), np.ceil(4 * lengths.mean()))), 1)
         self._rows = np.flatnonzero(lengths <= self._width)  # long rows would pad all the others
         self._size = min(bucket(len(self._rows), 4), bucket(max(ENTRIES / self._width, 256), 2))
-        self._rng = np.random.default_rng(0)
 
     def __call__(self, epoch: Epoch) -> None:
-        rows = np.sort(self._rng.permutation(self._rows)[: self._size])
+        rows = np.sort(np.random.default_rng(epoch.number).permutation(self._rows)[: self._size])
         x, y, weight = self._data
         part = x[rows] if isinstance(x, Rows) else Rows.from_dense(x[rows])
         ids, values = (pad(a, self._size) for a in part.padded(self._width))

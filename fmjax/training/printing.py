@@ -28,7 +28,8 @@ def note(text: str) -> None:
 def print_problem(problem: Problem) -> None:
     target, columns = problem.target, problem.encoder.describe()
     held = "" if problem.mask is None else f" ({problem.mask.sum():,} held out for validation)"
-    print(f"{len(problem.everything.y):,} rows{held}, {problem.encoder.features:,} features")
+    held += ", streamed from disk" * bool(problem.shards)
+    print(f"{problem.rows:,} rows{held}, {problem.encoder.features:,} features")
     rest = [(name, kind) for name, kind in columns[MAX_LISTED:] if kind.startswith("dropped")]
     if more := len(columns[MAX_LISTED:]) - len(rest):
         rest.append(("…", f"{more:,} more columns"))
@@ -41,9 +42,10 @@ def print_problem(problem: Problem) -> None:
 
 def metric_rows(found: dict[str, Any], baselines: dict[str, dict[str, Any]]) -> list[list[Any]]:
     """Each split that has a baseline, with that baseline below it."""
-    rows = [["", *next(iter(baselines.values()))]]
+    rows = [["", *next(iter(baselines.values()), ["no rows were held out to evaluate on"])]]
+    kind = "popularity" if "ndcg" in rows[0] else "constant"
     for split, baseline in baselines.items():
-        rows += [[split, *found[split].values()], ["  constant baseline", *baseline.values()]]
+        rows += [[split, *found[split].values()], [f"  {kind} baseline", *baseline.values()]]
     return rows
 
 
@@ -70,8 +72,9 @@ def print_run(metrics: dict[str, Any], folder: Path | None) -> None:
 def print_evaluation(found: dict[str, Any]) -> None:
     print(f"{found['rows']:,} rows")
     print_table(metric_rows({"model": found["metrics"]}, {"model": found["baseline"]}))
-    print("calibration, from low predictions to high")
-    print_table([list(found["calibration"][0]), *(list(b.values()) for b in found["calibration"])])
+    if bins := found["calibration"]:
+        print("calibration, from low predictions to high")
+        print_table([list(bins[0]), *(list(part.values()) for part in bins)])
     print("share of rows with an unseen value")
     print_table(
         [(name, f"{share:.2%}") for name, share in found["unseen"].items()] or [("-", "none")]

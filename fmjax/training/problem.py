@@ -9,16 +9,18 @@ import msgspec
 import numpy as np
 
 from fmjax.config import Config
+from fmjax.data.catalogue import Catalogue
 from fmjax.data.crosses import with_crosses
 from fmjax.data.encoder import TableEncoder
+from fmjax.data.encoding import Encoder, as_sparse, encode
 from fmjax.data.examples import Examples, assign_folds, held_out
 from fmjax.data.relational import implicit_sides
+from fmjax.data.shards import Shards
 from fmjax.data.sides import Side
 from fmjax.data.sparse import Sparse, SparseEncoder
 from fmjax.data.target import Target
 from fmjax.errors import InputError
-from fmjax.fitted.model import Fitted, as_sparse, encode
-from fmjax.fitted.record import Encoder
+from fmjax.fitted.model import Fitted
 from fmjax.rows import Dataset, Rows
 from fmjax.training.folds import FOLDS
 from fmjax.training.memory import check_fits
@@ -40,6 +42,8 @@ class Problem:
         folds: the fold of each row, if they are few and the split is ours to choose.
         origin: when going on from a model, the old feature that each one copies, or −1.
         crosses: the features after the encoder's, into which pairs are hashed.
+        shards: the training rows, if they stay on disk. `everything` is then a sample of them.
+        catalogue: the users and items, if the columns show them.
     """
 
     encoder: Encoder
@@ -51,6 +55,12 @@ class Problem:
     folds: np.ndarray | None = None
     origin: np.ndarray | None = None
     crosses: int = 0
+    shards: Shards | None = None
+    catalogue: Catalogue | None = None
+
+    @property
+    def rows(self) -> int:
+        return sum(self.shards.sizes) if self.shards else len(self.everything.y)
 
     @property
     def features(self) -> int:
@@ -87,7 +97,7 @@ class Problem:
     @property
     def entries(self) -> int:
         x = getattr(self.everything.x, "main", self.everything.x)
-        return (x.ids if isinstance(x, Rows) else x).size
+        return (x.ids if isinstance(x, Rows) else x).size * self.rows // len(x)
 
     def refits(self, config: Config) -> bool:
         """Whether to train again with the rows that were held out."""
@@ -152,7 +162,7 @@ def prepare(
             target.encode(validation.y),
             validation.weight,
         )
-    elif fraction := _validation_fraction(config, len(train), update):
+    elif fraction := validation_fraction(config, len(train), update):
         classes = everything.y if target.classes else None
         mask = held_out(source, fraction, data, 1, classes)
         mask = mask if 0 < mask.sum() < len(mask) else None
@@ -163,10 +173,12 @@ def prepare(
         ):
             folds = assign_folds(source, FOLDS, data, classes)
     unmatched = {name: count for name, count in unseen.items() if name.endswith("(side table)")}
-    return Problem(encoder, target, everything, mask, given, unmatched, folds, origin)
+    catalogue = Catalogue.of(encoder, source, data, start and start.record.catalogue)
+    parts = everything, mask, given, unmatched, folds, origin
+    return Problem(encoder, target, *parts, catalogue=catalogue)
 
 
-def _validation_fraction(config: Config, rows: int, update: bool) -> float:
+def validation_fraction(config: Config, rows: int, update: bool) -> float:
     if update:
         return 0
     if config.data.validation_fraction is not None:

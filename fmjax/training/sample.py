@@ -1,6 +1,7 @@
 """Fit a problem by Gibbs sampling or ALS."""
 
 import time
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,8 +22,10 @@ from fmjax.models.forms import Params
 from fmjax.models.starts import Start
 from fmjax.rows import Dataset
 from fmjax.solvers.gibbs import SweepState, als_solver, gibbs_solver
+from fmjax.solvers.stages import SweepData
 from fmjax.training import penalty
 from fmjax.training.chains import diagnostics, one_hot_groups, recentred
+from fmjax.training.checkpoints import Checkpoints
 from fmjax.training.memory import check_fits
 from fmjax.training.problem import Problem
 from fmjax.training.progress import progress_bar
@@ -40,7 +43,10 @@ class Sampler:
         diagnostics: split R-hat, which is near 1 where the chains agree.
     """
 
-    def __init__(self, problem: Problem, config: Config, progress: bool) -> None:
+    def __init__(
+        self, problem: Problem, config: Config, progress: bool, checkpoints: Checkpoints | None
+    ) -> None:
+        self.checkpoints = checkpoints
         self.problem, self.config, self.progress = problem, config, progress
         s, rank = config.train, config.model.rank
         self.sample, self.sweeps = s.solver == "gibbs", s.epochs or SWEEPS[s.solver]
@@ -82,7 +88,7 @@ class Sampler:
 
     def run(self, train: Dataset, validation: Dataset | None) -> tuple[Params, Posterior]:
         """The kept draws. ALS keeps one, its last."""
-        s, rank, features = self.config.train, self.config.model.rank, self.problem.features
+        s, rank = self.config.train, self.config.model.rank
         y = train.y if self.levels is None else np.searchsorted(self.levels, train.y)
         data = sweep_data(
             train.x, y, task=self.task, weight=train.weight, groups=self.groups,
@@ -98,40 +104,28 @@ class Sampler:
         else:
             step = jax.jit(step)
 
-        count = self.chains * len(self.kept)
-        shapes = (count,), (features, count), (features, count, rank)
-        draws = Params._make(np.zeros(shape, np.float32) for shape in shapes)
-        noise, cuts = np.ones(count), np.zeros((count, len(data.first_cuts)))
-        watched = np.linspace(0, len(data.y) - 1, min(WATCHED, len(data.y))).astype(int)
-        traces = np.zeros((self.chains, self.sweeps, 1 + len(watched)))
-        history, one_hot = [], one_hot_groups(getattr(train.x, "main", train.x), self.groups)
+        tally = _Tally(self, data, train, validation)
+        state = None
+        if self.checkpoints and (saved := self.checkpoints.take()):
+            state = tally.resume(*saved)
         with progress_bar(self.chains * self.sweeps, self.progress) as report:
-            for chain in range(self.chains):
-                key = jax.random.fold_in(jax.random.key(s.seed), chain)
-                state, mean = init(self._start(key, train), data, key), _Mean(self, validation)
-                for sweep in range(1, self.sweeps + 1):
-                    began = time.perf_counter()
-                    state, loss = step(state, data)
-                    if not np.isfinite(loss):
-                        raise DivergenceError(f"sweep {sweep} overflowed; scale the large values")
-                    record: dict[str, float] = {"chain": chain} if self.chains > 1 else {}
-                    record |= {"epoch": sweep, "loss": float(loss)}
-                    some = np.asarray(state.scores[watched]) - np.mean(state.cuts)
-                    traces[chain, sweep - 1] = [loss, *some]
-                    if self.sample and self.task == "regression":
-                        record["noise"] = self.problem.target.scale / float(state.alpha) ** 0.5
-                    if sweep in self.kept:
-                        at = chain * len(self.kept) + self.kept.index(sweep)
-                        centred = recentred(state, self.groups, one_hot)
-                        draws.w0[at], draws.w[:, at], draws.v[:, at] = centred  # type: ignore[index]
-                        noise[at], cuts[at] = float(state.alpha) ** -0.5, state.cuts
-                    record |= mean.metrics(state, sweep)
-                    history.append(record | {"seconds": time.perf_counter() - began})
-                    report(len(history), record)
-        if not self.history:
-            self.history = history
-            if self.sample:
-                self.diagnostics = diagnostics(traces[:, self.burn_in :], count)
+            for done in range(len(tally.history), self.chains * self.sweeps):
+                began, (chain, sweep) = time.perf_counter(), divmod(done, self.sweeps)
+                if state is None or not sweep:
+                    key = jax.random.fold_in(jax.random.key(s.seed), chain)
+                    state = init(self._start(key, train), data, key)
+                state, loss = step(state, data)
+                if not np.isfinite(loss):
+                    raise DivergenceError(f"sweep {sweep + 1} overflowed; scale the large values")
+                record = tally.add(state, float(loss), chain, sweep + 1)
+                tally.history.append(record | {"seconds": time.perf_counter() - began})
+                report(done + 1, record)
+                if self.checkpoints:
+                    self.checkpoints.offer(partial(tally.saved, state))
+        draws, noise, cuts, traces, _ = tally.arrays
+        self.history = tally.history
+        if self.sample:
+            self.diagnostics = diagnostics(traces[:, self.burn_in :], len(noise))
         unmet = ~np.asarray(data.present) & ~self.problem.encoder.stand_ins()
         for table in draws[1:]:
             table[unmet] = 0  # type: ignore[index]
@@ -150,21 +144,67 @@ class Sampler:
         return params
 
 
-class _Mean:
-    """The validation metrics of a chain's kept draws so far; before those, of its present draw."""
+class _Tally:
+    """What the chains leave behind: their history, and `arrays`.
 
-    def __init__(self, sampler: Sampler, validation: Dataset | None) -> None:
-        self.sampler, self.data, self.count = sampler, validation, 0
-        self.total: Any = 0.0
-        self.found: dict[str, float] = {}
-        if validation is not None:
-            x = validation.x
-            self.collapsed = Collapsed(x) if isinstance(x, Blocked) else None
+    Those are the kept draws with their noise and cuts, the traces for R-hat, and the sum of this
+    chain's kept predictions on the validation rows.
+    """
 
-    def metrics(self, state: SweepState, sweep: int) -> dict[str, float]:
-        sampler, data = self.sampler, self.data
-        if data is None or (self.count and sweep not in sampler.kept):
-            return self.found
+    def __init__(
+        self, sampler: Sampler, data: SweepData, train: Dataset, validation: Dataset | None
+    ) -> None:
+        self.sampler, self.validation = sampler, validation
+        self.history: list[dict[str, float]] = []
+        self.one_hot = one_hot_groups(getattr(train.x, "main", train.x), sampler.groups)
+        self.watched = np.linspace(0, len(data.y) - 1, min(WATCHED, len(data.y))).astype(int)
+        count, features = sampler.chains * len(sampler.kept), sampler.problem.features
+        shapes = (count,), (features, count), (features, count, sampler.config.model.rank)
+        self.arrays: tuple[Any, ...] = (
+            Params._make(np.zeros(shape, np.float32) for shape in shapes),
+            np.ones(count),
+            np.zeros((count, len(data.first_cuts))),
+            np.zeros((sampler.chains, sampler.sweeps, 1 + len(self.watched))),
+            np.zeros(len(validation.y) if validation else 1),
+        )
+        blocked = validation and isinstance(validation.x, Blocked)
+        self.collapsed = Collapsed(validation.x) if validation and blocked else None
+
+    def add(self, state: SweepState, loss: float, chain: int, sweep: int) -> dict[str, float]:
+        """Keep what is wanted of a sweep, and return its row of the history."""
+        sampler, (draws, noise, cuts, traces, _) = self.sampler, self.arrays
+        record: dict[str, float] = {"chain": chain} if sampler.chains > 1 else {}
+        record |= {"epoch": sweep, "loss": loss}
+        traces[chain, sweep - 1] = [
+            loss,
+            *np.asarray(state.scores[self.watched]) - np.mean(state.cuts),
+        ]
+        if sampler.sample and sampler.task == "regression":
+            record["noise"] = sampler.problem.target.scale / float(state.alpha) ** 0.5
+        if sweep in sampler.kept:
+            at = chain * len(sampler.kept) + sampler.kept.index(sweep)
+            draws.w0[at], draws.w[:, at], draws.v[:, at] = recentred(
+                state, sampler.groups, self.one_hot
+            )
+            noise[at], cuts[at] = float(state.alpha) ** -0.5, state.cuts
+        return record | self._metrics(state, sweep)
+
+    def saved(self, state: SweepState) -> tuple[dict[str, Any], dict[str, Any]]:
+        return {"history": self.history}, {"state": state, "tally": self.arrays}
+
+    def resume(self, position: dict[str, Any], leaves: dict[str, list[Any]]) -> SweepState:
+        self.history = position["history"]
+        for array, saved in zip(jax.tree.leaves(self.arrays), leaves["tally"], strict=True):
+            array[...] = saved
+        return SweepState(Params(*leaves["state"][:3]), *leaves["state"][3:])
+
+    def _metrics(self, state: SweepState, sweep: int) -> dict[str, float]:
+        """Of the mean of this chain's kept draws so far; before the first, of its present draw."""
+        sampler, data, total = self.sampler, self.validation, self.arrays[-1]
+        if data is None:
+            return {}
+        if sweep > sampler.kept[0] and sweep not in sampler.kept:
+            return {key: value for key, value in self.history[-1].items() if "validation" in key}
         x, (w0, w, v) = data.x, jax.device_get(state.params)
         if self.collapsed:
             x, (w, v) = self.collapsed.rows, self.collapsed.tables(w, v)
@@ -173,9 +213,8 @@ class _Mean:
             p = class_probabilities(values[:, None], np.asarray(state.cuts)[None])
             values = p[:, 1] if sampler.levels is None else p @ sampler.levels
         if sweep in sampler.kept:
-            self.total, self.count = self.total + values, self.count + 1
-            values = self.total / self.count
+            total[:] = values + total * (sweep > sampler.kept[0])
+            values = total / (sampler.kept.index(sweep) + 1)
         scores = logit(values.clip(1e-15, 1 - 1e-15)) if sampler.task == "binary" else values
         found = sampler.problem.target.objective.evaluate(scores, data.y, data.weight)
-        self.found = {f"validation_{name}": value for name, value in found.items()}
-        return self.found
+        return {f"validation_{name}": value for name, value in found.items()}

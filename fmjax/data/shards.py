@@ -1,0 +1,92 @@
+"""Encoded rows on disk. Each row goes to a random shard, so a sorted file is shuffled on the way in."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fmjax.errors import InputError
+from fmjax.rows import Dataset, Rows
+
+ENTRIES_PER_SHARD = 2**23
+_TYPES = {
+    "ids": np.int32,
+    "values": np.float32,
+    "lengths": np.int32,
+    "y": np.float32,
+    "weight": np.float32,
+}
+
+
+class ShardWriter:
+    def __init__(self, folder: Path, count: int, features: int, rng: np.random.Generator) -> None:
+        self._folder, self._rng = folder, rng
+        self._sizes, self._entries = np.zeros(count, int), np.zeros(count, int)
+        self._counts, self._weight, self._valued = np.zeros(features), 0.0, False
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def add(self, data: Dataset) -> None:
+        x = data.x if isinstance(data.x, Rows) else Rows.from_dense(data.x)
+        weight = np.ones(len(x), np.float32) if data.weight is None else data.weight
+        self._counts += x.counts(data.weight)
+        self._weight += float(weight.sum(dtype=np.float64))
+        if x.values is not None and not self._valued:  # all values so far were 1, and unwritten
+            self._valued = True
+            for shard, entries in enumerate(self._entries):
+                self._append(shard, "values", np.ones(entries))
+        order = self._rng.permutation(len(x))
+        pieces = np.array_split(order, len(self._sizes))
+        for shard, rows in zip(self._rng.permutation(len(pieces)), pieces, strict=True):
+            part = x[rows]
+            arrays = {
+                "ids": part.ids,
+                "lengths": part.lengths,
+                "y": data.y[rows],
+                "weight": weight[rows],
+            }
+            if self._valued:
+                arrays["values"] = np.ones(part.ids.size) if part.values is None else part.values
+            for name, array in arrays.items():
+                self._append(shard, name, array)
+            self._sizes[shard] += len(rows)
+            self._entries[shard] += part.ids.size
+
+    def close(self) -> None:
+        np.save(self._folder / "counts.npy", self._counts)
+        used = {str(shard): int(size) for shard, size in enumerate(self._sizes) if size}
+        summary = {"sizes": used, "weight": self._weight, "valued": self._valued}
+        (self._folder / "shards.json").write_text(json.dumps(summary))
+
+    def _append(self, shard: int, name: str, array: np.ndarray) -> None:
+        with (self._folder / f"{shard}.{name}").open("ab") as file:
+            file.write(np.ascontiguousarray(array, _TYPES[name]).data)
+
+
+class Shards:
+    def __init__(self, folder: Path, fields: np.ndarray) -> None:
+        summary = json.loads((folder / "shards.json").read_text())
+        self._folder, self._fields, self._names = folder, fields, list(summary["sizes"])
+        self.sizes, self.weight = list(summary["sizes"].values()), summary["weight"]
+        self._valued = summary["valued"]
+
+    def counts(self) -> np.ndarray:
+        return np.load(self._folder / "counts.npy")
+
+    def read(self, shard: int, first: int = 0, end: int | None = None) -> Dataset:
+        """The rows `first:end` of a shard."""
+
+        def array(name: str, start: Any, stop: Any) -> np.ndarray:
+            path = self._folder / f"{self._names[shard]}.{name}"
+            found = np.fromfile(path, _TYPES[name], stop - start, offset=4 * start)
+            if len(found) != stop - start:
+                raise InputError(f"{path} is cut short; delete {self._folder}")
+            return found
+
+        end = self.sizes[shard] if end is None else end
+        starts = np.append(0, np.cumsum(array("lengths", 0, end)))[first:]
+        values = array("values", starts[0], starts[-1]) if self._valued else None
+        ids, features = array("ids", starts[0], starts[-1]), len(self._fields)
+        x = Rows.from_ragged(ids, values, starts - starts[0], features=features)
+        x = Rows(x.ids, x.values, x.starts, features, self._fields)
+        return Dataset(x, array("y", first, end), array("weight", first, end))

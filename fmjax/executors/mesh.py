@@ -1,0 +1,231 @@
+"""The XLA step on several devices or hosts, each with its share of the batch.
+
+The tables are whole on every device, or sharded by row with their optimiser state. Either way only
+the batch's ids, rows and gradients cross between devices.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from fmjax.errors import InputError
+from fmjax.executors.xla import STEPS, bucket, pad, xla_scores
+from fmjax.models.interface import Model, Tree, map_marked
+from fmjax.rows import Batch, Dataset, Rows
+from fmjax.solvers.descent import Descent, Exchange, State
+
+AXIS = "devices"
+SCORED_ROWS = 4096  # at a time, with sharded tables
+
+
+class Replicated(Exchange):
+    """Every device applies the whole batch's update to its own copy."""
+
+    def total(self, tree: Tree) -> Tree:
+        return jax.lax.psum(tree, AXIS)
+
+    def entries(self, ids: Array, per_entry: Tree, rows: int) -> tuple[Array, Tree]:
+        return jax.lax.all_gather((ids, per_entry), AXIS, tiled=True)
+
+
+class Sharded(Replicated):
+    """Device d holds the rows d·n/D to (d + 1)·n/D, and updates those."""
+
+    def gather(self, model: Model, params: Tree, ids: Array) -> Tree:
+        found = _own_rows(model, params, jax.lax.all_gather(ids, AXIS, tiled=True))
+        return map_marked(lambda a: jax.lax.psum_scatter(a, AXIS, tiled=True), model.tables, found)
+
+    def entries(self, ids: Array, per_entry: Tree, rows: int) -> tuple[Array, Tree]:
+        ids, per_entry = super().entries(ids, per_entry, rows)
+        return _local(ids, rows), per_entry
+
+
+def _local(ids: Array, rows: int) -> Array:
+    """Each id as a row of this device's shard, or as one past its end."""
+    ids = ids - jax.lax.axis_index(AXIS) * rows
+    return jnp.where((ids >= 0) & (ids < rows), ids, rows)
+
+
+def _own_rows(model: Model, params: Tree, ids: Array) -> Tree:
+    def own(table: Array) -> Array:
+        return table.at[_local(ids, len(table))].get(mode="fill", fill_value=0)
+
+    return map_marked(own, model.tables, params)
+
+
+class MeshTrainer:
+    def __init__(
+        self,
+        descent: Descent,
+        state: State,
+        data: Dataset,
+        batch_size: int,
+        count: int,
+        shard: bool,
+    ) -> None:
+        self._model, self._batch_size, self._shard = descent.model, batch_size, shard
+        self._features = descent.model.features(state.params)
+        self._mesh, self._count = Mesh(np.array(jax.devices()[:count]), (AXIS,)), count
+        analysis = descent.analyse(state.params)
+        if shard and (analysis.obstacle or not isinstance(data.x, Rows)):
+            raise InputError(
+                f"tables are sharded only for row updates: {analysis.obstacle or 'the input is dense'}"
+            )
+        marks = descent.by_row(analysis.row_state)._replace(owner=True) if shard else None  # type: ignore[arg-type]
+        if state.opt_state is None:
+            state = state._replace(
+                opt_state=descent.initial_on_host(state.params, analysis.row_state)
+            )
+        state = state._replace(owner=np.zeros(self._features, np.int32))  # type: ignore[arg-type]
+        self._marks: Any = marks or jax.tree.map(lambda _: False, state)
+        specs = jax.tree.map(lambda m: PartitionSpec(AXIS) if m else PartitionSpec(), self._marks)
+        self.load(state)
+        whole, by_device = PartitionSpec(), PartitionSpec(None, AXIS)
+        exchange = Sharded() if shard else Replicated()
+
+        def steps(state: State, batches: Batch, count: Array) -> tuple[State, Array]:
+            def body(i: int, carry: tuple[State, Array]) -> tuple[State, Array]:
+                state, loss = descent.step(
+                    carry[0], jax.tree.map(lambda a: a[i], batches), exchange
+                )
+                return state, carry[1].at[i].set(loss)
+
+            return jax.lax.fori_loop(0, count, body, (state, jnp.zeros(STEPS, jnp.float32)))
+
+        def gather(params: Tree, ids: Array) -> Tree:
+            found = _own_rows(self._model, params, ids)
+            return map_marked(exchange.total, self._model.tables, found)
+
+        mapped = partial(jax.shard_map, mesh=self._mesh, check_vma=False)
+        steps = mapped(steps, in_specs=(specs, by_device, whole), out_specs=(specs, whole))
+        self.steps = jax.jit(steps, donate_argnums=0)
+        self._gather = jax.jit(mapped(gather, in_specs=(specs.params, whole), out_specs=whole))
+
+    def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:
+        """`order` is that of all hosts, or [steps, rows] of this host's own, padded with −1."""
+        hosts, host = jax.process_count(), jax.process_index()
+        if order.ndim == 1:
+            order = pad(order, len(order) + -len(order) % self._batch_size, -1)
+            order = _filled(order.reshape(-1, self._batch_size), self._count)
+            order = np.split(order, hosts, 1)[host]
+        order, width, losses = _filled(order, self._count // hosts), self._width(data.x), []
+        sharding = NamedSharding(self._mesh, PartitionSpec(None, AXIS))
+        for first in range(0, len(order), STEPS):
+            rows = order[first : first + STEPS]
+            local = jax.tree.map(partial(pad, rows=STEPS), _batches(data, rows, width))
+            batches = jax.tree.map(partial(jax.make_array_from_process_local_data, sharding), local)
+            self._state, loss = self.steps(self._state, batches, np.int32(len(rows)))
+            losses.append((loss, len(rows)))
+            if len(losses) > 2:  # keeps the host a little ahead, and no further
+                losses[-3][0].block_until_ready()
+        return np.concatenate([_here(loss)[:count] for loss, count in losses])
+
+    def score(self, x: Any) -> np.ndarray:
+        if not self._shard:
+            return xla_scores(self._model, jax.tree.map(_here, self._state.params), x)
+        scores = []
+        for first in range(0, len(x), SCORED_ROWS):  # as an FM over only the features of these rows
+            part = x[first : first + SCORED_ROWS]
+            used, ids = np.unique(part.ids, return_inverse=True)
+            used = pad(used, bucket(len(used), 4))
+            fields = None if part.fields is None else part.fields[used]
+            ids = ids.reshape(part.ids.shape).astype(np.int32)
+            rows = Rows(ids, part.values, part.starts, len(used), fields)
+            scores.append(xla_scores(self._model, self.gather(used), rows))
+        return np.concatenate(scores)
+
+    def params(self) -> Tree:
+        return jax.tree.map(self._whole, self._marks.params, self._state.params)
+
+    def gather(self, ids: np.ndarray) -> Tree:
+        if not self._shard:
+            return map_marked(lambda table: table[ids], self._model.tables, self.params())
+        return jax.tree.map(_here, self._gather(self._state.params, ids))
+
+    def set_penalty(self, penalty: Tree) -> None:
+        self._state = self._state._replace(
+            penalty=jax.tree.map(self._put, self._marks.penalty, penalty)
+        )
+
+    def export(self) -> State:
+        return jax.tree.map(self._whole, self._marks, self._state)
+
+    state = export
+
+    def load(self, state: State) -> None:
+        self._state: State = jax.tree.map(self._put, self._marks, state)
+
+    def snapshot(self, features: np.ndarray) -> Callable[[], None]:
+        return partial(setattr, self, "_state", jax.tree.map(jnp.copy, self._state))
+
+    def _put(self, sharded: bool, array: Any) -> Array:
+        array = np.asarray(array)
+        if not sharded:
+            whole = NamedSharding(self._mesh, PartitionSpec())
+            return jax.make_array_from_callback(array.shape, whole, lambda _: array.copy())
+        rows = -(-len(array) // self._count)
+        shape, sharding = (
+            (rows * self._count, *array.shape[1:]),
+            NamedSharding(self._mesh, PartitionSpec(AXIS)),
+        )
+        return jax.make_array_from_callback(shape, sharding, lambda at: pad(array[at].copy(), rows))
+
+    def _whole(self, sharded: bool, array: Array) -> np.ndarray:
+        """On the host. No device ever holds more than its shard and a slice of the others'."""
+        if not sharded:
+            return _here(array)
+        if array.is_fully_addressable:
+            return np.array(array)[: self._features]
+        from jax.experimental.multihost_utils import process_allgather
+
+        shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start)
+        mine = np.concatenate([shard.data for shard in shards])
+        step = max(2**24 // mine[:1].size, 1)
+        slices = [
+            process_allgather(mine[first : first + step]) for first in range(0, len(mine), step)
+        ]
+        return np.concatenate(slices, 1).reshape(-1, *array.shape[1:])[: self._features]
+
+    def _width(self, x: Any) -> int:
+        """What every host pads its rows to."""
+        if not isinstance(x, Rows):
+            return 0
+        width = x.ids.shape[1] if x.starts is None else bucket(x.lengths.max(initial=1), 2)
+        if jax.process_count() == 1:
+            return width
+        from jax.experimental.multihost_utils import process_allgather
+
+        return int(process_allgather(np.int32(width)).max())
+
+
+def _here(array: Array) -> np.ndarray:
+    """A copy of an array that every device holds whole."""
+    return np.array(array.addressable_data(0))
+
+
+def _filled(order: np.ndarray, multiple: int) -> np.ndarray:
+    return np.pad(order, [(0, 0), (0, -order.shape[1] % multiple)], constant_values=-1)
+
+
+def _batches(data: Dataset, order: np.ndarray, width: int) -> Batch:
+    """[steps, rows, …] arrays, in which −1 has become a row of weight 0."""
+    real = order >= 0
+    x, y, weight = (None if a is None else a[order[real]] for a in data)
+    ids = fields = None
+    if isinstance(x, Rows):
+        ids, values = (np.pad(a, [(0, 0), (0, width - a.shape[1])]) for a in x.padded(width))
+        fields, x = None if x.fields is None else x.fields[ids], values
+
+    def placed(array: np.ndarray) -> np.ndarray:
+        out = np.zeros((*order.shape, *array.shape[1:]), array.dtype)
+        out[real] = array
+        return out
+
+    weight = np.ones(real.sum(), np.float32) if weight is None else weight
+    return jax.tree.map(placed, Batch(ids, x, y, weight, fields))

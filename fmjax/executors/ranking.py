@@ -1,0 +1,79 @@
+"""The XLA executor for ranking: each step also takes a stratified draw of negatives."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fmjax.executors.xla import STEPS, XlaTrainer, pad
+from fmjax.rows import Batch, Dataset, Rows
+from fmjax.solvers.descent import State
+from fmjax.solvers.ranking import RankingDescent
+
+TOUCH = 1e-20  # the weight of a negative: its rows are updated, but pay no penalty
+
+
+class RankingTrainer(XlaTrainer):
+    """The rows are the queries, and `y` is the position of each one's item among `items`."""
+
+    def __init__(
+        self,
+        descent: RankingDescent,
+        state: State,
+        batch_size: int,
+        items: Rows,
+        chances: np.ndarray,
+        count: int,
+        corrects: bool,
+    ) -> None:
+        """`count` negatives are drawn with `chances`; `corrects` makes their sum stand for all items."""
+        super().__init__(descent, state, batch_size)
+        self._count, self._all = min(count, len(items)), count >= len(items)
+        self._totals = np.cumsum(chances / chances.sum())
+        shift = -np.log(count * chances / chances.sum()) * (corrects and not self._all)
+        self._items = jax.device_put((*items.padded(), shift.astype(np.float32)))
+
+    def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:
+        if data is not self._source:
+            weight = np.ones(len(data.y), np.float32) if data.weight is None else data.weight
+            self._source, self._data = data, jax.device_put((*data.x.padded(), data.y, weight))
+        rng, size, losses = np.random.default_rng(order[:16]), self._batch_size, []
+        order = pad(order.astype(np.int32), len(order) + -len(order) % size, -1).reshape(-1, size)
+        for first in range(0, len(order), STEPS):
+            rows = order[first : first + STEPS]
+            spread = (np.arange(self._count)[None] + rng.random((STEPS, self._count))) / self._count
+            drawn = (
+                np.indices(spread.shape)[1] if self._all else self._totals[:-1].searchsorted(spread)
+            )
+            arrays = self._data, self._items, pad(rows, STEPS), drawn.astype(np.int32)
+            self._state, loss = _steps(self._descent, self._state, *arrays, len(rows))
+            losses.append((loss, len(rows)))
+        return np.concatenate([np.asarray(loss)[:count] for loss, count in losses])
+
+
+@partial(jax.jit, static_argnames="descent", donate_argnames="state")
+def _steps(
+    descent: Any, state: State, data: Any, items: Any, rows: Array, drawn: Array, count: int
+) -> Any:
+    (ids, values, taken, weight), (item_ids, item_values, shift) = data, items
+
+    def body(i: int, carry: tuple[State, Array]) -> tuple[State, Array]:
+        at, others = jnp.maximum(rows[i], 0), drawn[i]
+        own, weights = taken[at], jnp.where(rows[i] >= 0, weight[at], 0)
+        blocks = [
+            Batch(ids[at], values[at], None, weights),
+            Batch(item_ids[own], item_values[own], own, weights),
+            Batch(
+                item_ids[others],
+                item_values[others],
+                (others, shift[others]),
+                jnp.full(len(others), TOUCH),
+            ),
+        ]
+        state, loss = descent.step(carry[0], blocks)
+        return state, carry[1].at[i].set(loss)
+
+    return jax.lax.fori_loop(0, count, body, (state, jnp.zeros(STEPS, jnp.float32)))

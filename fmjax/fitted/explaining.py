@@ -1,0 +1,191 @@
+"""Exact Shapley values of a second-order FM, with the columns taken as independent.
+
+With column c's pooled vector s_c, its own score g_c, and their training means s̄_c and ḡ_c:
+
+    φ_c = g_c − ḡ_c + ½ ⟨s_c − s̄_c, Σ_{d≠c} (s_d + s̄_d)⟩
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fmjax.blocks import Blocked, pooled
+from fmjax.errors import InputError
+from fmjax.fitted.record import Background
+from fmjax.models.forms import Params
+from fmjax.rows import Rows
+
+FLOATS = 2**21  # rows × columns × rank, in memory at once
+MEAN_WORK = 2**23  # rows × columns × rank for the training means; more rows are sampled
+MIN_MEAN_ROWS = 200
+MAX_PLAYERS = 1000  # features, for sparse input that shows no fields
+
+
+class Explanation:
+    """For each row, `base` and its `values` add up to its `scores`.
+
+    Attributes:
+        base: the mean score, were the columns independent.
+        values: a frame of each row's Shapley value for each column.
+        scores: as `decision_function`; for an ordinal target, the latent score.
+    """
+
+    def __init__(self, model: Any, x: Any, background: Any = None, output: Any = None) -> None:
+        self._x, (self._players, self.columns) = _as_rows(x), _players(model)
+        outputs, labels = _outputs(model), list(map(str, model.target.classes))
+        if len(outputs) > 1 and str(output) not in labels:
+            raise InputError(f"name the class to explain, one of {', '.join(labels)[:200]}")
+        at = labels.index(str(output)) if len(outputs) > 1 else 0
+        means = (
+            model.record.background
+            if background is None
+            else background_of(model, background, None)
+        )
+        if means is None or model.record.normalized:
+            raise InputError("the model holds no training means; pass some rows as background=")
+        self._params, self._own, self._vectors = outputs[at], means.own[at], means.vectors[at]
+        total = self._vectors.sum(0, dtype=float)
+        pairs = (total @ total - np.sum(self._vectors.astype(float) ** 2)) / 2
+        self.base = float(self._params.w0 + self._own.sum(dtype=float) + pairs)
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        """`values` as [rows, columns]."""
+        parts = [np.zeros((0, len(self.columns)))]
+        for own, vectors in _by_column(self._x, self._players, len(self.columns), self._params):
+            both, apart = vectors + self._vectors[None], vectors - self._vectors[None]
+            shared = (apart @ both.sum(1)[:, :, None])[:, :, 0] - np.einsum(
+                "rck,rck->rc", apart, both
+            )
+            parts.append(own - self._own[None] + shared / 2)
+        return np.concatenate(parts)
+
+    @property
+    def values(self) -> Any:
+        return _pandas().DataFrame(self.array, columns=self.columns)
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.base + self.array.sum(1)
+
+    def importance(self) -> Any:
+        """A series of each column's mean |value| over these rows, largest first."""
+        return self.values.abs().mean().sort_values(ascending=False).rename("importance")
+
+    def pairs(self, row: int = 0, top: int = 10) -> Any:
+        """A row's strongest pairs of columns, by ⟨s_c − s̄_c, s_d − s̄_d⟩: what the two add together."""
+        if not 0 <= row < len(self._x):
+            raise InputError(f"there is no row {row} among {len(self._x)}")
+        [[strengths]], (i, j) = (
+            self._pairs(self._x[row : row + 1]),
+            np.triu_indices(len(self.columns), 1),
+        )
+        order, names = (
+            np.argsort(-abs(strengths[i, j]), kind="stable")[:top],
+            np.array(self.columns),
+        )
+        i, j = i[order], j[order]
+        return _pandas().DataFrame(
+            {"first": names[i], "second": names[j], "value": strengths[i, j]}
+        )
+
+    def interactions(self) -> Any:
+        """A column-by-column frame of the mean size of the same, over these rows."""
+        total = sum(abs(part).sum(0, dtype=float) for part in self._pairs(self._x))
+        strength = total * (1 - np.eye(len(self.columns))) / max(len(self._x), 1)
+        return _pandas().DataFrame(strength, self.columns, self.columns)
+
+    def plot(self, row: int | None = None) -> Any:
+        """A matplotlib figure: the importance and the interaction map, or one row's values and pairs."""
+        from fmjax.fitted.drawing import draw_explanation
+
+        return draw_explanation(self, row)
+
+    def __repr__(self) -> str:
+        return f"Shapley values; base {self.base:.4g}\n{self.values}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>Shapley values; base {self.base:.4g}</p>{self.values._repr_html_()}"
+
+    def _pairs(self, x: Rows) -> Iterator[np.ndarray]:
+        for _, vectors in _by_column(x, self._players, len(self.columns), self._params):
+            apart = vectors - self._vectors[None]
+            yield apart @ apart.swapaxes(1, 2)
+
+
+def background_of(model: Any, x: Any, weight: np.ndarray | None) -> Background | None:
+    """The means over the rows `x`, or over a random sample of them if they are many."""
+    try:
+        (players, names), outputs = _players(model), _outputs(model)
+    except InputError:
+        return None
+    size = len(names) * outputs[0].v.shape[1] * len(outputs)
+    count = max(MEAN_WORK // max(size, 1), MIN_MEAN_ROWS)
+    rows = (
+        np.arange(len(x))
+        if len(x) <= count
+        else np.random.default_rng(0).choice(len(x), count, False)
+    )
+    x, shares = _as_rows(x[rows]), np.ones(len(rows)) if weight is None else weight[rows]
+    shares, means = (shares / shares.sum()).astype(np.float32), []
+    for params in outputs:
+        done, sums = 0, [np.zeros(len(names)), np.zeros((len(names), params.v.shape[1]))]
+        for parts in _by_column(x, players, len(names), params):
+            for total, part in zip(sums, parts, strict=True):
+                total += np.einsum("r,r...->...", shares[done : done + len(part)], part)
+            done += len(parts[0])
+        means.append(sums)
+    return Background(*(np.array(arrays, np.float32) for arrays in zip(*means, strict=True)))
+
+
+def _by_column(
+    x: Rows, players: np.ndarray, count: int, params: Params
+) -> Iterator[tuple[Any, Any]]:
+    """([rows, columns] own scores, [rows, columns, rank] pooled vectors), some rows at a time."""
+    from scipy.sparse import csr_array
+
+    rank = params.v.shape[1]
+    step = max(FLOATS // max(count * max(rank, count), 1), 1)
+    for first in range(0, len(x), step):
+        part = x[first : first + step]
+        ids, values = (
+            part.ids.ravel(),
+            np.ones(part.ids.size, "f4") if part.values is None else part.values.ravel(),
+        )
+        cells = np.repeat(np.arange(len(part)) * count, part.lengths) + players[ids]
+        w, v = params.w, params.v
+        if len(ids) < len(w):  # so that few rows cost little, however large the tables
+            w, v, ids = w[np.append(ids, 0)], v[np.append(ids, 0)], np.arange(len(ids))
+        own, vectors = pooled(csr_array((values, (cells, ids)), (len(part) * count, len(w))), w, v)
+        yield own.reshape(len(part), count), vectors.reshape(len(part), count, rank)
+
+
+def _players(model: Any) -> tuple[np.ndarray, list[str]]:
+    """(each feature's column, the columns' names). Without fields, each feature is a column."""
+    encoder = model.encoder
+    if getattr(encoder, "field_of", True) is not None:
+        return encoder.fields, list(encoder.columns)
+    if encoder.features > MAX_PLAYERS:
+        raise InputError(
+            f"sparse rows that show no fields are explained up to {MAX_PLAYERS} features"
+        )
+    return np.arange(encoder.features), encoder.feature_names()
+
+
+def _outputs(model: Any) -> list[Params]:
+    if model.target.task != "multiclass" or model.config.model.name != "fm":
+        return [model.fm_params()]
+    w0, w, v = model.params
+    return [Params(w0[c], w[:, c], v[:, c]) for c in range(len(w0))]
+
+
+def _as_rows(x: Any) -> Rows:
+    return x.flat() if isinstance(x, Blocked) else x if isinstance(x, Rows) else Rows.from_dense(x)
+
+
+def _pandas() -> Any:
+    import pandas
+
+    return pandas

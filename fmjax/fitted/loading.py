@@ -1,0 +1,46 @@
+"""Open a saved model, and check that its parts fit together."""
+
+import jax
+import numpy as np
+
+from fmjax.errors import InputError
+from fmjax.files import StrPath
+from fmjax.fitted import storage
+from fmjax.fitted.model import Fitted
+from fmjax.models.interface import Model
+
+
+def load(path: StrPath, model: Model | None = None) -> Fitted:
+    """Open a saved model, or a run's folder. No code runs from the file.
+
+    Args:
+        model: for a model of your own, its definition.
+    """
+    record = storage.read(path)
+    try:
+        fitted = Fitted(record, model)
+        _check_shapes(fitted)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return fitted
+
+
+def _check_shapes(fitted: Fitted) -> None:
+    """The kernels trust these sizes, so a file must not lie about them."""
+    encoder, model = fitted.encoder, fitted.model
+    encoder.check()
+    small = model.init(jax.random.key(0), 1, len(encoder.columns), fitted.config.model.rank)
+    trees = map(jax.tree.leaves, (model.tables, small, fitted.params))
+    for table, like, array in zip(*trees, strict=True):
+        shape = (encoder.features + fitted.crosses, *like.shape[1:]) if table else like.shape
+        if array.shape != shape or array.dtype.kind != like.dtype.kind:
+            raise InputError(f"an array has the shape {array.shape} where the model has {shape}")
+        if array.size and not (np.isfinite(array.min()) and np.isfinite(array.max())):
+            raise InputError("the parameters are not all finite")
+    fitted.target.check()
+    if fitted.record.catalogue is not None:
+        fitted.record.catalogue.check(encoder)
+    if (posterior := fitted.record.posterior) is not None:
+        classes = 2 if posterior.levels is None else posterior.levels.size
+        if posterior.noise.ndim != 1 or posterior.cuts.shape != (posterior.noise.size, classes - 1):
+            raise InputError("the draws do not match their cuts")

@@ -1,0 +1,310 @@
+"""Exact top-k for a second-order FM, whose score splits into a(query) + b(item) + ⟨q, p⟩."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fmjax import metrics
+from fmjax.blocks import pooled
+from fmjax.config import Reading
+from fmjax.data.catalogue import id_parts, pair_lists
+from fmjax.data.categories import Category, spans
+from fmjax.data.encoder import TableEncoder
+from fmjax.data.examples import Examples
+from fmjax.data.frames import as_column, as_table, to_frame
+from fmjax.data.sources import read
+from fmjax.data.table import Column, Table
+from fmjax.data.values import token
+from fmjax.errors import InputError
+from fmjax.executors.choice import available_cores
+from fmjax.rows import Rows
+
+FLOATS = 2**24  # of the queries' vectors, in memory at once
+Lists = tuple[np.ndarray, np.ndarray]  # (starts, each query's items in order)
+
+
+class Recommender:
+    """A fitted model, seen as queries and items. `Fitted.recommender()` gives it.
+
+    Attributes:
+        items: the catalogue as text: the items of training, then those only in a side table.
+        context: the columns that a query needs beside the user.
+    """
+
+    def __init__(self, model: Any, user: Any = None, item: Any = None) -> None:
+        self._model, encoder, known = model, model.encoder, model.record.catalogue
+        self._params = model.fm_params()
+        if not isinstance(encoder, TableEncoder):
+            raise InputError("recommending needs a model trained on a table of users and items")
+        if known is None and (user is None or item is None):
+            raise InputError("name the model's user and item columns, with user= and item=")
+        inputs = Table(encoder.inputs, 0, lambda _: Column("", []), "the model")
+        self.user = known.user if user is None else inputs.resolve(user)
+        self.item = known.item if item is None else inputs.resolve(item)
+        if self.item not in id_parts(encoder) or self.user == self.item:
+            raise InputError(f"the item column, {self.item}, must be a category that is not hashed")
+        self._encoder, self._part = encoder, id_parts(encoder)[self.item]
+        self._item_columns = [self.item, *encoder.through(self.item)]
+        self.context = [name for name in encoder.needed if name not in (self.user, self.item)]
+        listed = [level for level in self._part.levels if level]
+        extra = dict.fromkeys(key for s in encoder.sides if s.key == self.item for key in s.keys)
+        self.items = listed + [key for key in extra if self._part.find(key) < 0]
+
+    def recommend(
+        self,
+        users: Any,
+        k: int = 10,
+        *,
+        context: Any = None,
+        candidates: Any = None,
+        exclude_seen: Any = True,
+    ) -> Any:
+        """A frame of the user, any context, the item and its score, best first for each query.
+
+        Args:
+            users: one id, a list of them, or a frame or file with the user and context columns.
+            context: {column: value} for every query.
+            candidates: a list of items to choose among, in place of the catalogue; or a frame, whose
+                other columns describe each item.
+            exclude_seen: leave out each user's items in training; or a frame of the pairs to leave out.
+        """
+        import pandas as pd
+
+        if not isinstance(k, int | np.integer) or k < 1:
+            raise InputError(f"k must be a positive integer, not {k!r}")
+        queries = self._queries(users, context)
+        items = self._catalogue if candidates is None else self._candidates(candidates)
+        best, scores = self._top(queries, items, k, self._skipped(queries, items, exclude_seen))
+        rows, found = np.nonzero(best >= 0)[0], best[best >= 0]
+        shown = [
+            name
+            for name in [self.user, *self.context]
+            if name in queries and (name == self.user or name not in items)
+        ]
+        frame = to_frame(queries.select(shown)).take(rows).reset_index(drop=True)
+        frame[self.item] = self._ids(items).take(found).reset_index(drop=True)
+        return pd.concat([frame, pd.Series(scores[best >= 0], name="score", dtype=float)], axis=1)
+
+    def similar_items(self, items: Any, k: int = 10) -> Any:
+        """A frame of each item, `similar`, and the cosine of their vectors as `score`."""
+        import pandas as pd
+
+        asked, catalogue = self._table(items, self.item), self._catalogue
+        at = self._positions(catalogue, asked[self.item])
+        if (at < 0).any():
+            raise InputError(f"the item {to_frame(asked)[self.item][np.argmin(at)]} is unknown")
+        unit = self._item_side(catalogue)[:, :-1]
+        unit = unit / np.maximum(np.linalg.norm(unit, axis=1, keepdims=True), 1e-30)
+        best, scores = self._search(
+            unit[at], unit, k, (np.arange(len(at) + 1), at.astype(np.int32))
+        )
+        ids, real = self._ids(catalogue).to_numpy(), best >= 0
+        columns = {self.item: ids[at[np.nonzero(real)[0]]], "similar": ids[best[real]]}
+        return pd.DataFrame(columns | {"score": scores[real].astype(float)})
+
+    def users(self, table: Table | None = None) -> list[str]:
+        """Those of `table`, or else all that the model knows, as text."""
+        if table is None and self.user not in id_parts(self._encoder):
+            raise InputError(f"the values of {self.user} cannot be listed; name some")
+        levels = (
+            table[self.user].levels()[0] if table else id_parts(self._encoder)[self.user].levels
+        )
+        return [level for level in levels if level]
+
+    def item_vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        """(ids, float32 [items, rank + 2]). A query's vector times an item's is their score."""
+        vectors = self._item_side(self._catalogue)
+        return self._ids(self._catalogue).to_numpy(), np.column_stack(
+            [vectors, np.ones(len(vectors), "f4")]
+        )
+
+    def query_vectors(self, users: Any, context: Any = None) -> np.ndarray:
+        own, vectors = self._query_side(self._queries(users, context), self._catalogue)
+        return np.column_stack([vectors, own]).astype(np.float32)
+
+    def item_rows(self) -> Rows:
+        """The encoded features of each item in the catalogue."""
+        return self._encoder.only(self._item_columns)(self._catalogue).x
+
+    def query_rows(self, queries: Table, items: Table | None = None) -> Rows:
+        taken = self._columns_of(items or self._catalogue)
+        return self._encoder.only([c for c in self._encoder.columns if c not in taken])(queries).x
+
+    def positions(self, table: Table) -> np.ndarray:
+        """Where each row's item is in the catalogue, or −1."""
+        return self._positions(self._catalogue, table[self.item])
+
+    def evaluate(self, examples: Examples, k: int = 10) -> dict[str, Any]:
+        """Metrics at k over the whole catalogue, beside popularity's.
+
+        Each distinct user and context is a query. An item that the user had in training is neither
+        offered nor counted. One that is not in the catalogue counts as a miss.
+        """
+        table: Any = examples.x
+        keys = np.column_stack([table[name].levels()[1] for name in [self.user, *self.context]])
+        _, first, query = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        queries, query, at = table.take(first), query.ravel(), self.positions(table)
+        count, skip = len(self.items), self._skipped(queries, self._catalogue, True)
+        width = count + len(table)
+        item = np.where(at < 0, count + table[self.item].levels()[1], at)
+        seen = np.repeat(np.arange(len(first)), np.diff(skip[0])) * width + skip[1]
+        wanted = np.setdiff1d(query * width + item, seen)
+        totals = np.bincount(wanted // width, minlength=len(first))
+        if not len(wanted):
+            raise InputError("every pair to evaluate on was in training too")
+        popularity = np.bincount(self._seen[1], minlength=count).astype(np.float32)[:, None]
+        lists = {
+            "metrics": self._top(queries, self._catalogue, k, skip)[0],
+            "baseline": self._search(np.ones((len(first), 1)), popularity, k, skip)[0],
+        }
+        found: dict[str, Any] = {"rows": len(table), "calibration": []}
+        for name, best in lists.items():
+            hits = np.isin(np.arange(len(first))[:, None] * width + best, wanted) & (best >= 0)
+            hits = np.pad(hits, [(0, 0), (0, k - hits.shape[1])])
+            found[name] = metrics.ranking(hits[totals > 0], totals[totals > 0])
+        unknown = {self.user: self._user_ids(table) < 0, self.item: at < 0}
+        return found | {"unseen": {name: float(mask.mean()) for name, mask in unknown.items()}}
+
+    def _top(self, queries: Table, items: Table, k: int, skip: Lists) -> tuple[Any, Any]:
+        right, parts = self._item_side(items), []
+        step = max(FLOATS // right.shape[1], 1)
+        for first in range(0, max(len(queries), 1), step):
+            some = queries.take(np.arange(first, min(first + step, len(queries))))
+            own, left = self._query_side(some, items)
+            best, scores = self._search(left, right, k, (skip[0][first:], skip[1]))
+            parts.append((best, scores + own[:, None]))
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))  # type: ignore[return-value]
+
+    def _search(self, left: np.ndarray, right: np.ndarray, k: int, skip: Lists) -> tuple[Any, Any]:
+        from fmjax.kernels.topk import top_k
+
+        threads = self._model.config.train.threads or available_cores()
+        return top_k(left, right, max(min(k, len(right)), 1), skip, threads)
+
+    def _query_side(self, queries: Table, items: Table) -> tuple[np.ndarray, np.ndarray]:
+        """(w0 + a, [q, 1])."""
+        for name in self.context:
+            if name not in queries and name not in items:
+                raise InputError(f"the model uses the column {name}; give it as context")
+        own, vectors = self._pooled(self.query_rows(queries, items))
+        if self._model.target.task == "ranking":  # an unknown user is the average one
+            vectors[self._user_ids(queries) < 0] += self._average_user
+        return own + self._params.w0, np.column_stack([vectors, np.ones(len(own), np.float32)])
+
+    def _item_side(self, items: Table) -> np.ndarray:
+        """[p, b]."""
+        if items is self._catalogue and "_whole" in vars(self):
+            return self._whole
+        own, vectors = self._pooled(self._encoder.only(self._columns_of(items))(items).x)
+        found = np.column_stack([vectors, own]).astype(np.float32)
+        if items is self._catalogue:
+            self._whole: np.ndarray = found
+        return found
+
+    def _pooled(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        x = rows.to_sparse()
+        used = np.unique(x.indices)  # so that few rows cost little, however large the tables
+        x = type(x)(
+            (x.data, used.searchsorted(x.indices), x.indptr), (len(rows), max(len(used), 1))
+        )
+        used = used if len(used) else np.zeros(1, int)
+        return pooled(x, self._params.w[used], self._params.v[used])
+
+    def _columns_of(self, items: Table) -> list[str]:
+        return self._item_columns + [name for name in self.context if name in items]
+
+    def _skipped(self, queries: Table, items: Table, exclude: Any) -> Lists:
+        users, starts, seen = np.full(len(queries), -1), np.zeros(1, np.int64), np.zeros(0, int)
+        if exclude is True:
+            users, (starts, seen) = self._user_ids(queries), self._seen
+            seen = (
+                seen
+                if items is self._catalogue
+                else self._positions(items, self._catalogue[self.item])[seen]
+            )
+        elif exclude is not False and exclude is not None:
+            pairs = self._table(exclude, self.user)
+            levels, owners = pairs[self.user].levels()
+            at, users = (
+                self._positions(items, pairs[self.item]),
+                Category(self.user, levels.tolist()).encode(queries)[0],
+            )
+            starts, seen = pair_lists(owners[at >= 0], at[at >= 0], len(levels), len(items))
+        lengths = np.append(np.diff(starts), 0)[users]
+        rows, found = np.repeat(np.arange(len(users)), lengths), seen[spans(starts[users], lengths)]
+        return pair_lists(rows[found >= 0], found[found >= 0], len(users), len(items))
+
+    @cached_property
+    def _seen(self) -> Lists:
+        """For each user's local id, the positions of their items in the catalogue."""
+        known = self._model.record.catalogue
+        if known is None or {known.user, known.item} != {self.user, self.item}:
+            raise InputError(
+                f"the model holds no record of each {self.user}'s {self.item}s: fit it with user= "
+                "and item=, or pass exclude_seen=False or the pairs to leave out"
+            )
+        pairs = np.repeat(np.arange(len(known.starts) - 1), np.diff(known.starts)), known.items
+        users, items = pairs if known.user == self.user else pairs[::-1]
+        levels = Column(self.item, [""] * self._part.rare + self._part.levels)
+        at, size = (
+            self._positions(self._catalogue, levels)[items],
+            id_parts(self._encoder)[self.user].size,
+        )
+        return pair_lists(users[at >= 0], at[at >= 0], size, len(self.items))
+
+    def _user_ids(self, table: Table) -> np.ndarray:
+        part = id_parts(self._encoder)[self.user]
+        ids = part.encode(table)[0]
+        return np.where(ids < part.rare, -1, ids)
+
+    @cached_property
+    def _average_user(self) -> np.ndarray:
+        return self._params.v[self._encoder.fields == self._encoder.columns.index(self.user)].mean(
+            0
+        )
+
+    @cached_property
+    def _catalogue(self) -> Table:
+        column = Column(self.item, self.items)
+        return Table([self.item], len(column), lambda _: column, "the catalogue", text=True)
+
+    def _candidates(self, candidates: Any) -> Table:
+        table = self._table(candidates, self.item)
+        return table.take(np.sort(np.unique(table[self.item].levels()[1], return_index=True)[1]))
+
+    def _queries(self, users: Any, context: Any) -> Table:
+        table, rows = self._table(users, self.user), {}
+        for name, value in (context or {}).items():
+            if str(name) not in self.context:
+                raise InputError(f"{name} is not among the model's context columns, {self.context}")
+            rows[str(name)] = lambda v=value: Column("", [v], np.zeros(len(table), np.int32))
+        return table.extended(rows)
+
+    def _positions(self, items: Table, column: Column) -> np.ndarray:
+        levels = items[self.item].distinct()
+        texts = levels.spread(np.array([token(v) for v in levels.values], object)).tolist()
+        finder = Category(self.item, texts, caseless=self._part.caseless)
+        return finder.encode(Table([self.item], len(column), lambda _: column))[0]
+
+    def _ids(self, items: Table) -> Any:
+        """In the type that they were given in."""
+        ids = to_frame(items.select([self.item]))[self.item]
+        if items.text and self._part.integer and ids.str.fullmatch(r"0|-?[1-9]\d{0,17}").all():
+            return ids.astype("int64")
+        return ids
+
+    def _table(self, given: Any, column: str) -> Table:
+        """From a frame, a path, one id, or a list of ids."""
+        if isinstance(given, os.PathLike):
+            given = read(given, Reading(encoding=self._model.config.data.encoding), [column], None)
+        listed = isinstance(given, list) and given and isinstance(given[0], Mapping)
+        if listed or isinstance(given, Table | Mapping) or hasattr(given, "columns"):
+            table = as_table(given)
+            return table.renamed([column]) if table.positional and len(table.names) == 1 else table
+        ids = [given] if np.isscalar(given) else given if hasattr(given, "dtype") else list(given)
+        return Table([column], len(ids), lambda _: as_column(ids))

@@ -1,0 +1,152 @@
+"""Checkpoints through orbax. Each is a folder that gets its name only once it is whole."""
+
+import json
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fmjax.errors import InputError, Interrupted
+
+VERSION = 1
+FOLDER = "checkpoints"
+Saved = tuple[dict[str, Any], dict[str, Any]]  # JSON, and pytrees of arrays by name
+
+
+class Checkpoints:
+    """Saves every `seconds`, and at Ctrl-C or SIGTERM. Only the first host writes.
+
+    Attributes:
+        identity: the settings and the data's hash, which a resumed run must share.
+        outer: plain values that the layers around the loop keep here; they are saved with it.
+    """
+
+    def __init__(self, run: Path, identity: Callable[[], dict[str, Any]], seconds: float) -> None:
+        self.folder, self.identity, self.seconds = run.absolute() / FOLDER, cache(identity), seconds
+        self.outer: dict[str, Any] = {}
+        self._saved: Saved | None = None
+        self._last, self._interrupted = time.monotonic(), False
+
+    def resume(self) -> bool:
+        """Read the latest one, if there is any."""
+        if not (numbers := self._numbers()):
+            return False
+        path = self.folder / str(numbers[-1])
+        try:
+            arrays = _checkpointer().restore(path)
+            record = json.loads(np.asarray(arrays.pop("record")).tobytes())
+        except Exception as error:  # orbax and its storage raise many kinds
+            raise InputError(f"{path} is damaged: {_first_line(error)}") from None
+        if record["version"] != VERSION:
+            raise InputError(f"{path} has format version {record['version']}; upgrade fmjax")
+        check_same(record["identity"], self.identity(), self.folder.parent)
+        trees = {n: [np.asarray(t[str(i)]) for i in range(len(t))] for n, t in arrays.items()}
+        self.outer, self._saved = record["outer"], (record["position"], trees)
+        return True
+
+    def take(self) -> Saved | None:
+        """What `resume` read, for the first loop that asks, with each pytree as its leaves."""
+        saved, self._saved = self._saved, None
+        return saved
+
+    def offer(self, saved: Callable[[], Saved]) -> None:
+        """Call this wherever training could go on from."""
+        due, stop = _agreed([time.monotonic() - self._last >= self.seconds, self._interrupted])
+        if due or stop:
+            problem = self._write(*saved())
+            if _agreed([problem is not None])[0]:
+                raise OSError(f"{self.folder}: {problem or 'no checkpoint'}; earlier ones are kept")
+            self._last = time.monotonic()
+        if stop:
+            raise Interrupted(f"interrupted; add --resume to go on from {self.folder}")
+
+    def clear(self) -> None:
+        if jax.process_index() == 0:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    @contextmanager
+    def catching_interrupts(self) -> Iterator[None]:
+        """A signal waits for the next `offer`, as a step may be half done. A second does not."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def handle(*_: Any) -> None:
+            if self._interrupted:
+                raise KeyboardInterrupt
+            self._interrupted = True
+
+        earlier = {
+            number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)
+        }
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _write(self, position: dict[str, Any], trees: dict[str, Any]) -> str | None:
+        """Returns what went wrong, if anything did."""
+        if jax.process_index():
+            return None
+        record = {"version": VERSION, "identity": self.identity(), "position": position}
+        text = json.dumps(record | {"outer": self.outer}, default=lambda array: array.tolist())
+        arrays: dict[str, Any] = {"record": np.frombuffer(text.encode(), np.uint8)}
+        for name, tree in trees.items():
+            if leaves := jax.tree.leaves(tree):
+                arrays[name] = {str(i): np.asarray(leaf) for i, leaf in enumerate(leaves)}
+        keep, problem = str(max(self._numbers(), default=0)), None
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._remove_all_but(keep)
+            _checkpointer().save(self.folder / "partial", arrays)
+            keep = (self.folder / "partial").rename(self.folder / str(int(keep) + 1)).name
+        except Exception as error:
+            full = "No space" in str(error) or "ENOSPC" in str(error)
+            problem = "the disk is full" if full else f"cannot write ({_first_line(error)})"
+        self._remove_all_but(keep)
+        return problem
+
+    def _remove_all_but(self, name: str) -> None:
+        for path in self.folder.glob("*"):
+            if path.name != name:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def _numbers(self) -> list[int]:
+        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+
+
+def check_same(then: dict[str, Any], now: dict[str, Any], run: Path) -> None:
+    now = json.loads(json.dumps(now))
+    if changed := [key for key in then | now if then.get(key) != now.get(key)]:
+        raise InputError(f"{run} cannot be resumed: {', '.join(changed)} changed since it began")
+
+
+def _agreed(flags: list[bool]) -> list[bool]:
+    """Whether any host has each flag set."""
+    if jax.process_count() == 1:
+        return flags
+    from jax.experimental.multihost_utils import process_allgather
+
+    return process_allgather(np.array(flags)).any(0).tolist()
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp
+
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(host, {host}, f"host{host}")
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).splitlines() or [type(error).__name__])[0][:200]

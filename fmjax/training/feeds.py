@@ -1,0 +1,99 @@
+"""Where an epoch's rows come from, a part at a time: memory, or shards on disk."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from fmjax.data.shards import Shards
+from fmjax.errors import InputError
+from fmjax.rows import Dataset, Rows
+
+ENTRIES_PER_PART = 2**23  # between two chances for Ctrl-C, a checkpoint and the progress bar
+LANES = (
+    64  # equal runs of a shard's rows. A batch draws on all alike, and a host reads only its own.
+)
+
+Part = tuple[Dataset, np.ndarray, float]  # the rows, their order, the share of the epoch then done
+
+
+class Feed(Protocol):
+    """`sample` is the rows, or a uniform sample. `rows` and `weight` are an epoch's totals."""
+
+    sample: Dataset
+    rows: int
+    weight: float
+
+    def counts(self) -> np.ndarray:
+        """[n]: the weight of the rows that hold each feature."""
+
+    def parts(self, plan: Any, epoch: int, skip: int) -> Iterator[Part]:
+        """Those of an epoch after the first `skip`."""
+
+
+class InMemory:
+    def __init__(self, data: Dataset) -> None:
+        self.sample = data
+        self._used = np.arange(len(data.y)) if data.weight is None else np.flatnonzero(data.weight)
+        self.rows = len(self._used)
+        self.weight = float(self.rows if data.weight is None else data.weight.sum(dtype=np.float64))
+
+    def counts(self) -> np.ndarray:
+        x = self.sample.x
+        return (
+            x.counts(self.sample.weight)
+            if isinstance(x, Rows)
+            else np.full(x.shape[1], self.weight)
+        )
+
+    def parts(self, plan: Any, epoch: int, skip: int) -> Iterator[Part]:
+        x, order = self.sample.x, self._used
+        if plan.shuffle:
+            order = np.random.default_rng([plan.seed, epoch]).permutation(order)
+        rows = ENTRIES_PER_PART * len(x) // max((x.ids if isinstance(x, Rows) else x).size, len(x))
+        size = max(rows // plan.batch_size, 1) * plan.batch_size
+        for first in range(skip * size, self.rows, size):
+            yield self.sample, order[first : first + size], min((first + size) / self.rows, 1)
+
+
+class OnDisk:
+    """Each shard is a uniform sample of the rows, and the next is read while this one trains."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards, self.sample = shards, shards.read(0)
+        self.rows, self.weight = sum(shards.sizes), shards.weight
+        if jax.process_count() > LANES:
+            raise InputError(f"at most {LANES} hosts can share the rows")
+
+    def counts(self) -> np.ndarray:
+        return self._shards.counts()
+
+    def parts(self, plan: Any, epoch: int, skip: int) -> Iterator[Part]:
+        count = len(self._shards.sizes)
+        turns = np.random.default_rng([plan.seed, epoch]).permutation(count)
+        with ThreadPoolExecutor(1) as reader:
+            ahead = None
+            for turn in range(skip, count):
+                this = ahead or reader.submit(self._read, plan, epoch, turns[turn])
+                if turn + 1 < count:
+                    ahead = reader.submit(self._read, plan, epoch, turns[turn + 1])
+                yield *this.result(), (turn + 1) / count
+
+    def _read(self, plan: Any, epoch: int, shard: int) -> tuple[Dataset, np.ndarray]:
+        """With several hosts, this one's rows, and [steps, rows] of them padded with −1."""
+        rows, rng = self._shards.sizes[shard], np.random.default_rng([plan.seed, epoch, shard + 1])
+        ends = np.arange(LANES + 1) * rows // LANES
+        table = np.full((-(-rows // LANES), LANES), -1)
+        for lane in range(LANES):
+            own = ends[lane] + rng.permutation(ends[lane + 1] - ends[lane])
+            table[: len(own), lane] = own
+        order, hosts, host = table[table >= 0], jax.process_count(), jax.process_index()
+        if hosts == 1:
+            return self._shards.read(shard), order
+        first, end = ends[LANES * host // hosts], ends[LANES * (host + 1) // hosts]
+        order = np.where((first <= order) & (order < end), order - first, -1)
+        steps = np.append(order, np.full(-rows % plan.batch_size, -1)).reshape(-1, plan.batch_size)
+        most = (-(-plan.batch_size // LANES) + 1) * -(-LANES // hosts)
+        return self._shards.read(shard, first, end), -np.sort(-steps)[:, :most]
