@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
+PEERS ?= .venv-peers/bin/python
 
-.PHONY: run test lint
+.PHONY: run test lint device
 
 run: $(VENV)/.installed
 	$(VENV)/bin/fmjax run configs/flights.toml
@@ -26,3 +27,8 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
 $(VENV)/.installed-dev: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/pip install -q -e '.[dev]'
 	touch $@ $(VENV)/.installed
+
+# The XLA paths on JAX's default device, then their speed beside PyTorch's on the same.
+device: $(VENV)/.installed-dev
+	$(VENV)/bin/python -m pytest -q tests/test_forms.py tests/test_device.py
+	$(VENV)/bin/python experiments/benchmark/run.py --peers $(PEERS) '^device'

@@ -112,7 +112,7 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     clip: Positive | None = None
     l2: NotNegative | Auto = "auto"
     l1: NotNegative = 0.0
-    loss: Literal["squared", "logistic", "softmax", "hinge", "bpr"] | None = None
+    loss: Literal["squared", "logistic", "softmax", "hinge", "bpr", "als"] | None = None
     batch_size: Count | None = None
     shuffle: bool = True
     average: bool | Auto = "auto"

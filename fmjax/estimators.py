@@ -354,7 +354,7 @@ class FMRanker(_Shell):
         user_features, item_features: columns that describe the user or the item.
         side_tables: {key column: frame}. An item that is only there is scored from its features.
         label: a column; only the rows in which it is positive count.
-        loss: "softmax" (sampled) or "bpr".
+        loss: "als", "softmax" (sampled) or "bpr". By default ALS, or with features softmax.
     """
 
     user: Any = "user"
@@ -368,7 +368,7 @@ class FMRanker(_Shell):
     time: Any = None
     label: Any = None
     rank: int = 32
-    loss: str = "softmax"
+    loss: str | None = None
     negatives: int | None = None
     optimizer: str = "adagrad"
     learning_rate: float | None = None

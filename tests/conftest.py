@@ -3,6 +3,7 @@ import tempfile
 
 # Before JAX starts. Most of the tests' time is compilation, which needs no optimising here.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 _cache = tempfile.TemporaryDirectory(prefix="fmjax-tests-")
 os.environ.setdefault("FMJAX_CACHE", _cache.name)
 

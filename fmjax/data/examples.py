@@ -137,9 +137,9 @@ def split_keys(x: Source, config: DataConfig) -> np.ndarray:
 
 def _last_of_each_user(x: Source, times: np.ndarray, config: DataConfig) -> np.ndarray:
     """Among equal times, the later row. A user's only row stays in training."""
-    if config.user is None or isinstance(x, Sparse):
-        raise InputError("the split 'last' needs a table, and data.user")
-    users = x[x.resolve(config.user)].levels()[1]
+    if isinstance(x, Sparse):
+        raise InputError("the split 'last' needs a table with a column of users")
+    users = x[x.resolve("user" if config.user is None else config.user)].levels()[1]
     order, counts, mask = np.lexsort((times, users)), np.bincount(users), np.zeros(len(x), bool)
     mask[order[(np.cumsum(counts) - 1)[counts > 1]]] = True
     return mask

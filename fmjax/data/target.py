@@ -33,7 +33,7 @@ class Target(msgspec.Struct, dict=True, eq=False):
     offset: float = 0.0
     scale: float = 1.0
     decimal: str | None = None
-    levels: list[float] = []  # noqa: RUF012
+    levels: list[float] = []
 
     @classmethod
     def fit(

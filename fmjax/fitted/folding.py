@@ -9,6 +9,7 @@ from fmjax.blocks import pooled
 from fmjax.data.catalogue import Catalogue, id_parts
 from fmjax.data.examples import Examples
 from fmjax.errors import InputError
+from fmjax.executors import implicit
 from fmjax.fitted.record import Record
 from fmjax.tasks import sigmoid, softmax
 
@@ -57,10 +58,19 @@ def fold_in(model: Any, examples: Examples) -> Record:
         pull = penalty * (theta - centre)
         return weight[mine] @ losses + pull @ (theta - centre) / 2, weight[mine] @ slopes + pull
 
-    for user in range(added):
-        rows[user] = minimize(
-            objective, centre, (np.flatnonzero(users == user),), "L-BFGS-B", True
-        ).x
+    if progress.optimizer == "als":
+        known, taken = np.diff(record.catalogue.starts), (users >= 0) & (y >= 0)
+        matrix = implicit.confidences(users[taken], y[taken], weight[taken], (added, len(p)))
+        vectors, side = (
+            np.zeros((added, v.shape[1]), np.float32),
+            implicit.Side(matrix, progress.l2[1, at], implicit.ACTIVITY, known),
+        )
+        side.solve(vectors, np.ascontiguousarray(p, np.float32), np.ones(len(p), np.float32), 10, 1)
+        rows[:, 1:] = vectors
+    else:
+        for user in range(added):
+            mine = np.flatnonzero(users == user)
+            rows[user] = minimize(objective, centre, (mine,), "L-BFGS-B", True).x
 
     def widened(table: np.ndarray, new: Any) -> np.ndarray:
         return np.concatenate(

@@ -1,0 +1,72 @@
+"""ALS for implicit feedback: the FM of a user and an item alone, fitted to every pair at once.
+
+Hu, Koren and Volinsky (2008). The pairs that a user did not take weigh more for an active user, and
+each penalty follows its row's total weight, as in Rendle, Krichene, Zhang and Koren (2022).
+"""
+
+from typing import Any
+
+import numpy as np
+
+from fmjax.kernels.threads import run_on
+
+CONFIDENCE = 2.5  # of a pair taken once, against 1 for one not taken
+ACTIVITY = 0.4  # the power of a user's count that the pairs not taken weigh with
+MAX_L2 = 22.0
+
+
+def confidences(users: Any, items: Any, weight: Any, shape: tuple[int, int]) -> Any:
+    """A CSR matrix. Repeats add up, and count by their logarithm."""
+    from scipy.sparse import coo_array
+
+    matrix = coo_array((np.asarray(weight, np.float32), (users, items)), shape).tocsr()
+    matrix.eliminate_zeros()
+    matrix.data = CONFIDENCE * np.log2(1 + matrix.data)
+    return matrix
+
+
+def default_l2(matrix: Any) -> float:
+    """A sixteenth of about the matrix's largest singular value, so that small data is not erased."""
+    norms = [np.linalg.norm(matrix.sum(axis)) for axis in (0, 1)]
+    return min(float(norms[0] * norms[1] / matrix.sum()) / 16, MAX_L2)
+
+
+class Side:
+    """The users' or the items' half of the problem. `usual` is the counts of those in training."""
+
+    def __init__(
+        self, matrix: Any, l2: float, activity: float, usual: np.ndarray | None = None
+    ) -> None:
+        counts = np.diff(matrix.indptr) + 1.0
+        usual = counts if usual is None else usual + 1.0
+        weight = counts**activity / np.mean(usual**activity)
+        total = CONFIDENCE * counts + matrix.shape[1] * weight
+        self.weight = weight.astype(np.float32)
+        self.l2 = (l2 * total / (CONFIDENCE * usual.mean() + matrix.shape[1])).astype(np.float32)
+        self._taken = matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data
+
+    def solve(
+        self, own: np.ndarray, other: np.ndarray, weight: np.ndarray, steps: int, threads: int
+    ) -> None:
+        """Update `own` in place. `weight` is the other side's."""
+        from fmjax.kernels.implicit import solve_rows
+
+        gram, given = (
+            np.einsum("if,ig->fg", other * weight[:, None], other),
+            (self.weight, weight, self.l2),
+        )
+        starts = self._taken[0] + own.shape[1] * np.arange(len(own) + 1)
+        parts = np.split(
+            np.arange(len(own)), starts.searchsorted(starts[-1] * np.arange(1, threads) / threads)
+        )
+        run_on(threads, lambda t: solve_rows(parts[t], self._taken, own, other, gram, given, steps))
+
+    def loss(self, own: np.ndarray, other: np.ndarray) -> float:
+        """The mean of (1 − score)² over a sample of the pairs taken."""
+        starts, ids, _ = self._taken
+        at = np.arange(0, len(ids), -(-len(ids) // 10_000))
+        return float(
+            np.mean(
+                (1 - np.sum(own[starts.searchsorted(at, "right") - 1] * other[ids[at]], 1)) ** 2
+            )
+        )
