@@ -4,10 +4,11 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 
 import numpy as np
 from timing import log_loss, serve, timed
-from workloads import Workload, dense_rows, quality, real
+from workloads import Workload, dense_rows, flights_csv, interactions, quality, real
 
 import fmjax
 
@@ -42,7 +43,7 @@ def _train(
 
 
 def epoch(work: Workload, **options: object) -> dict:
-    history = _train(*_rows(work)[:2], epochs=5, **options).history
+    history = _train(*_rows(work)[:2], epochs=3, **options).history
     return {
         "cold": history[0]["seconds"],
         "seconds": np.median([h["seconds"] for h in history[1:]]),
@@ -50,11 +51,11 @@ def epoch(work: Workload, **options: object) -> dict:
 
 
 def converge(work: Workload) -> dict:
-    """The first epoch is already better than the peer's best; the log loss is our own best."""
+    """The time to our own best test log loss, with the test rows scored after each epoch."""
     x, y, *test = _rows(work)
-    history = _train(x, y, validation=tuple(test), epochs=4).history
-    losses = [h["validation_log_loss"] for h in history]
-    return {"seconds": history[0]["seconds"], "log_loss": min(losses), "after_one_epoch": losses[0]}
+    result = _train(x, y, validation=tuple(test), epochs=4)
+    best = result.history[: result.best_epoch]
+    return {"seconds": sum(h["seconds"] for h in best), "log_loss": best[-1]["validation_log_loss"]}
 
 
 def parse(work: Workload) -> dict:
@@ -64,15 +65,10 @@ def parse(work: Workload) -> dict:
 
 
 def _process(*arguments: str) -> dict:
-    peaks = []
-
-    def once() -> None:
-        process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
-        peaks.append(usage.ru_maxrss * 1024 / 1e9)
-
-    return timed(once, 10) | {"peak_gb": max(peaks)}
+    return timed(
+        lambda: subprocess.run([sys.executable, *arguments], stdout=subprocess.DEVNULL, check=True),
+        6,
+    ) | {"peak_gb": None}
 
 
 def _command(*arguments: str) -> dict:
@@ -158,6 +154,89 @@ def gibbs(data: str, rank: int, sweeps: int, sets: bool = False) -> dict:
     found = timed(lambda: model.fit(x, y))
     predicted = model.predict_proba(x_test)[:, 1] if y.max() == 1 else model.predict(x_test)
     return found | quality(predicted, y_test)
+
+
+def rank(data: str, **options: object) -> dict:
+    (x, _, test, _), model = real(data), fmjax.FMRanker(**options)
+    return timed(lambda: model.fit(x)) | {"ndcg": model.score(test)}
+
+
+def top_k(users: int, items: int) -> dict:
+    """The ratio to the matrix product alone, and the share of a sample that equals brute force."""
+    table = interactions(users, items)
+    model = fmjax.FMRanker(epochs=1).fit(table).model_
+    found = timed(lambda: model.recommend(np.arange(users), 10))
+    (ids, p), q = (
+        model.recommender().item_vectors(),
+        model.recommender().query_vectors(np.arange(users)),
+    )
+    scores = q[:50] @ p.T
+    for user in range(50):
+        scores[user, np.isin(ids, table["item"][table["user"] == user])] = -np.inf
+    same = ids[np.argsort(-scores)[:, :10]].ravel() == model.recommend(np.arange(50), 10).item
+    some, out = min(users, 256), np.empty((min(users, 256), min(items, 4096)), "f4")
+    tile = timed(lambda: np.matmul(q[:some], p[:4096].T, out=out), 0.5)["seconds"]
+    return found | {
+        "exact": same.mean(),
+        "over_product": found["seconds"] / (tile * users * items / out.size),
+    }
+
+
+def _flights_model(rows: int) -> tuple:
+    x, y, *_ = real("flights")
+    return fmjax.FMClassifier(epochs=1, early_stopping=False, categorical=list(x)).fit(x, y), x[
+        :rows
+    ]
+
+
+def explain(rows: int) -> dict:
+    model, x = _flights_model(rows)
+    return timed(lambda: model.explain(x).values)
+
+
+def encode(rows: int) -> dict:
+    model, x = _flights_model(rows)
+    return timed(lambda: model.model_.encode(x))
+
+
+def read_table(rows: int) -> dict:
+    from fmjax.data.sources import as_source
+
+    with flights_csv(rows) as path:
+        return timed(lambda: [table[name] for table in [as_source(path)] for name in table.names])
+
+
+def save_and_load(work: Workload) -> dict:
+    x, y, *_ = work.matrices()
+    model = _small_fit(x, y)
+    return timed(lambda: _reloaded(model))
+
+
+def predict_command(work: Workload) -> dict:
+    x, y, *_ = work.matrices()
+    with tempfile.TemporaryDirectory() as folder:
+        _small_fit(x[:10_000], y[:10_000]).save(folder + "/model")
+        del x, y
+        return _process(
+            "-m", "fmjax", "predict", folder + "/model", work.text(), "-o", folder + "/out"
+        )
+
+
+def stream(work: Workload, copies: int) -> dict:
+    """Seconds an epoch for each copy of the file, so that it compares with an epoch in memory."""
+    with tempfile.TemporaryDirectory(dir=work.stem.parent) as folder:
+        os.environ["FMJAX_CACHE"] = folder + "/cache"
+        for copy in range(copies):
+            os.link(work.text(), f"{folder}/{copy}.svm")
+        began = time.perf_counter()
+        run = fmjax.run(
+            {"data": {"train": folder + "/*.svm"}},
+            stream=copies > 1,
+            epochs=2,
+            early_stopping=False,
+        )
+        before = time.perf_counter() - began - run.metrics["train_seconds"]
+    return {"seconds": run.history[-1]["seconds"] / copies, "seconds_to_read": before}
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
 """The peers' side of each case. It runs in the peers' own environment."""
 
 import os
+import pickle
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 from timing import log_loss, serve, timed
-from workloads import Workload, dense_rows, quality, real
+from workloads import Workload, dense_rows, flights_csv, interactions, quality, real
 
 CORES = len(os.sched_getaffinity(0))
 XLEARN = """
@@ -51,13 +53,14 @@ def _xlearn(work: Workload, kind: str, test: bool, cached: bool, **settings: flo
 
 
 def xlearn_epoch(work: Workload, rank: int = 16, model: str = "fm", **_: object) -> dict:
-    found = _xlearn(work, model, False, True, k=rank, epoch=4)
-    return {"seconds": float(np.median(found["epochs"][:, -1])), "peak_gb": found["peak_gb"]}
+    """From its own log, which counts in hundredths of a second."""
+    found = _xlearn(work, model, False, True, k=rank, epoch=3 if work.rows > 10**5 else 20)
+    return {"seconds": float(np.mean(found["epochs"][1:, -1])), "peak_gb": found["peak_gb"]}
 
 
 def xlearn_converge(work: Workload) -> dict:
-    """Its best test log loss over three rates, and the training time until then."""
-    runs = [_xlearn(work, "fm", True, True, k=16, epoch=4, lr=lr) for lr in (0.01, 0.02, 0.05)]
+    """Its best test log loss over two rates, and the training time until then."""
+    runs = [_xlearn(work, "fm", True, True, k=16, epoch=4, lr=lr) for lr in (0.02, 0.05)]
     epochs = min((run["epochs"] for run in runs), key=lambda e: e[:, 2].min())
     best = epochs[:, 2].argmin()
     return {"seconds": (best + 1) * xlearn_epoch(work)["seconds"], "log_loss": epochs[best, 2]}
@@ -157,6 +160,122 @@ def myfm_gibbs(data: str, rank: int, sweeps: int, sets: bool = False) -> dict:
     seconds = time.perf_counter() - began
     predict = model.predict_proba if y.max() == 1 else model.predict
     return {"seconds": seconds} | quality(predict(test, blocks[1]), y_test)
+
+
+def _pairs(*tables: dict) -> list:
+    from scipy.sparse import csr_matrix
+
+    shape = [max(table[name].max() for table in tables) + 1 for name in ("user", "item")]
+    return [
+        csr_matrix((np.ones(len(t["user"]), "f4"), (t["user"], t["item"])), shape) for t in tables
+    ]
+
+
+def _ndcg(scores: np.ndarray, train, test) -> float:
+    from sklearn.metrics import ndcg_score
+
+    scores[train.nonzero()], some = -1e9, test.getnnz(1) > 0
+    return ndcg_score(test[some].toarray(), scores[some], k=10, ignore_ties=True)
+
+
+def _implicit(sweeps: int):
+    from implicit.als import AlternatingLeastSquares
+    from threadpoolctl import threadpool_limits
+
+    with threadpool_limits(1, "blas"):  # as it asks
+        return AlternatingLeastSquares(32, 10, 2, iterations=sweeps, random_state=0)
+
+
+def implicit_rank(data: str, **_: object) -> dict:
+    from threadpoolctl import threadpool_limits
+
+    (train, test), models = _pairs(*real(data)[::2]), []
+    with threadpool_limits(1, "blas"):
+        found = timed(lambda: models.append(_implicit(15)) or models[-1].fit(train, False))
+    return found | {"ndcg": _ndcg(models[-1].user_factors @ models[-1].item_factors.T, train, test)}
+
+
+def lightfm_rank(data: str, **_: object) -> dict:
+    from lightfm import LightFM
+
+    (train, test), model = _pairs(*real(data)[::2]), LightFM(32, loss="warp", random_state=0)
+    began = time.perf_counter()
+    model.fit(train, epochs=30, num_threads=CORES)
+    seconds, scores = time.perf_counter() - began, model.user_embeddings @ model.item_embeddings.T
+    return {"seconds": seconds, "ndcg": _ndcg(scores + model.item_biases, train, test)}
+
+
+def implicit_top_k(users: int, items: int) -> dict:
+    [train], model = _pairs(interactions(users, items)), _implicit(1)
+    model.fit(train, False)
+    return timed(lambda: model.recommend(np.arange(users), train, 10))
+
+
+def sklearn_encode(rows: int) -> dict:
+    from sklearn.preprocessing import OneHotEncoder
+
+    x = real("flights")[0]
+    encoder, part = OneHotEncoder(handle_unknown="ignore").fit(x), x[:rows]
+    return timed(lambda: encoder.transform(part))
+
+
+def pandas_read(rows: int) -> dict:
+    import pandas as pd
+
+    with flights_csv(rows) as path:
+        return timed(lambda: pd.read_csv(path, dtype="category"))
+
+
+def modern_fm_pickle(work: Workload) -> dict:
+    x, y, *_ = work.matrices()
+    model = _modern_fm().fit(x, y)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model")
+        return timed(
+            lambda: path.write_bytes(pickle.dumps(model)) and pickle.loads(path.read_bytes())
+        )
+
+
+def xlearn_predict(work: Workload) -> dict:
+    _xlearn(work, "fm", False, True, k=16, epoch=1)
+    Path(work.text() + ".bin").unlink()
+    code = f"import xlearn; m = xlearn.create_fm(); m.setTest({work.text()!r}); m.setSigmoid(); "
+    code += f"m.predict('{work.stem}.model', '{work.stem}.out')"
+    began, environment = time.perf_counter(), {"USER": "benchmark"} | os.environ
+    subprocess.check_output([sys.executable, "-c", code], env=environment)
+    return {"seconds": time.perf_counter() - began, "peak_gb": None}
+
+
+def torch_sparse(work: Workload, batch_size: int, **_: object) -> dict:
+    """An FM with sparse Adagrad, on a GPU if there is one. An epoch, from 20 batches."""
+    import torch
+
+    device, arrays, size = (
+        "cuda" if torch.cuda.is_available() else "cpu",
+        work.arrays(),
+        20 * batch_size,
+    )
+    ids, y = (torch.from_numpy(arrays[name][:size]).to(device) for name in ("ids", "y"))
+    w, v = (
+        torch.nn.Embedding(arrays["dims"].sum(), k, sparse=True, device=device) for k in (1, 16)
+    )
+    optimizer = torch.optim.Adagrad(
+        [torch.nn.init.normal_(t.weight, 0, 0.01) for t in (w, v)], 0.03
+    )
+
+    def steps() -> None:
+        for at in torch.randperm(size, device=device).split(batch_size):
+            vectors = v(ids[at])
+            scores = w(ids[at]).sum((1, 2)) + (vectors.sum(1) ** 2 - (vectors**2).sum(1)).sum(1) / 2
+            loss = torch.nn.functional.binary_cross_entropy_with_logits(
+                scores, y[at], reduction="sum"
+            )
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        loss.item()  # waits for the device
+
+    return {"seconds": timed(steps)["seconds"] * work.rows / size}
 
 
 if __name__ == "__main__":

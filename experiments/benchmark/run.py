@@ -24,7 +24,7 @@ def call(python: str, side: str, job: str, options: dict, folder: Path) -> dict:
     if "shape" in options:
         work = Workload(str(folder), options["shape"], options["rows"])
         work.make()
-        if job.startswith("xlearn") or job in ("parse", "command"):
+        if job.startswith("xlearn") or job in ("parse", "command", "predict_command", "stream"):
             work.text("train", options.get("model") == "ffm")
     line = [python, HERE / f"{side}.py", job, json.dumps(options | {"folder": str(folder)})]
     return json.loads(

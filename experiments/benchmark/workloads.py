@@ -1,6 +1,9 @@
 """Synthetic rows for the benchmark, written once to a scratch folder."""
 
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -128,3 +131,18 @@ def quality(predicted: np.ndarray, y: np.ndarray) -> dict[str, float]:
     if y.max() == 1:
         return {"auc": roc_auc_score(y, predicted)}
     return {"rmse": root_mean_squared_error(y, predicted)}
+
+
+def interactions(users: int, items: int) -> dict[str, np.ndarray]:
+    """Ten for each user, and at least one for each item."""
+    rng, count = np.random.default_rng(0), max(10 * users, items)
+    return {"user": np.arange(count) % users, "item": rng.permutation(count) % items}
+
+
+@contextmanager
+def flights_csv(rows: int) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        real("flights")[0].sample(rows, replace=True, random_state=0).to_csv(
+            folder + "/a.csv", index=False
+        )
+        yield folder + "/a.csv"

@@ -19,7 +19,7 @@ _ITEM = re.compile("(item|movie|product|article|song|track|book|video|sku|i)_?(i
 
 
 class Catalogue(msgspec.Struct, eq=False):
-    """The items of the user with local id u are `items[starts[u] : starts[u + 1]]`, as local ids."""
+    """User u has the items `items[starts[u] : starts[u + 1]]`. Both are local ids."""
 
     user: str
     item: str

@@ -58,7 +58,7 @@ def _positive(label: Column) -> np.ndarray:
 
 
 def feature_sides(table: Table, key: str, names: Names) -> Sequence[Side]:
-    """Columns that describe a user or an item, as a side table, so that they stay with the model."""
+    """Columns that describe a user or an item, as a side table, which stays with the model."""
     if not names:
         return []
     _, first, owners = np.unique(table[key].levels()[1], return_index=True, return_inverse=True)

@@ -1,4 +1,4 @@
-"""Encoded rows on disk. Each row goes to a random shard, so a sorted file is shuffled on the way in."""
+"""Encoded rows on disk. Each goes to a random shard, which shuffles a sorted file."""
 
 import json
 from pathlib import Path

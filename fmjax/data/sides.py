@@ -25,7 +25,7 @@ class Side(msgspec.Struct, dict=True, eq=False):
 
     key: str
     keys: list[str]
-    columns: dict[str, list[Any]]
+    columns: dict[str, list[str | list[str]]]
 
     @classmethod
     def of(

@@ -50,7 +50,7 @@ def looks_sparse(head: list[str]) -> bool:
 
 
 def read_sparse(path: Path, buckets: int | None, cells: int | None) -> Iterator[Sparse]:
-    """In parts of about `cells` entries. Ids count from 0 as written, or are hashed into `buckets`."""
+    """In parts of about `cells` entries. Ids are as written, or hashed into `buckets`."""
     pieces, first = list[Piece](), 0
     for piece in _pieces(path, buckets):
         if cells and sum(len(p.ids) + len(p.labels) for p in pieces) >= cells:

@@ -26,7 +26,7 @@ def confidences(users: Any, items: Any, weight: Any, shape: tuple[int, int]) -> 
 
 
 def default_l2(matrix: Any) -> float:
-    """A sixteenth of about the matrix's largest singular value, so that small data is not erased."""
+    """A sixteenth of about the matrix's largest singular value, or small data is erased."""
     norms = [np.linalg.norm(matrix.sum(axis)) for axis in (0, 1)]
     return min(float(norms[0] * norms[1] / matrix.sum()) / 16, MAX_L2)
 

@@ -60,6 +60,8 @@ def _own_rows(model: Model, params: Tree, ids: Array) -> Tree:
 
 
 class MeshTrainer:
+    _state: State
+
     def __init__(
         self,
         descent: Descent,
@@ -75,7 +77,7 @@ class MeshTrainer:
         analysis = descent.analyse(state.params)
         if shard and (analysis.obstacle or not isinstance(data.x, Rows)):
             raise InputError(
-                f"tables are sharded only for row updates: {analysis.obstacle or 'the input is dense'}"
+                f"sharding needs row updates: {analysis.obstacle or 'the input is dense'}"
             )
         marks = descent.by_row(analysis.row_state)._replace(owner=True) if shard else None  # type: ignore[arg-type]
         if state.opt_state is None:
@@ -159,7 +161,7 @@ class MeshTrainer:
     state = export
 
     def load(self, state: State) -> None:
-        self._state: State = jax.tree.map(self._put, self._marks, state)
+        self._state = jax.tree.map(self._put, self._marks, state)
 
     def snapshot(self, features: np.ndarray) -> Callable[[], None]:
         return partial(setattr, self, "_state", jax.tree.map(jnp.copy, self._state))

@@ -29,7 +29,7 @@ class RankingTrainer(XlaTrainer):
         count: int,
         corrects: bool,
     ) -> None:
-        """`count` negatives are drawn with `chances`; `corrects` makes their sum stand for all items."""
+        """`count` negatives are drawn with `chances`. If it `corrects`, they stand for all."""
         super().__init__(descent, state, batch_size)
         self._count, self._all = min(count, len(items)), count >= len(items)
         self._totals = np.cumsum(chances / chances.sum())

@@ -44,9 +44,8 @@ class XlaTrainer:
             entries = (x.ids, x.values) if x.ids.size else (np.zeros(1, np.int32), None)
             arrays = *entries, x.starts, x.fields
             if self._uploads:  # shards differ in length, and each length would be compiled anew
-                entries = (None if a is None else _rounded_up(a) for a in (*arrays[:3], y, weight))
-                *arrays, y, weight = entries  # type: ignore[assignment]
-                arrays = *arrays, x.fields
+                own, y, weight = jax.tree.map(_rounded_up, (arrays[:3], y, weight))
+                arrays = *own, x.fields
         self._data, self._uploads = jax.device_put((*arrays, y, weight)), self._uploads + 1
 
     def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:

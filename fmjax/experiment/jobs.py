@@ -129,7 +129,7 @@ def solve(
         results["test"] = test(model)
     if problem and not results:  # for want of better, a sample of the training rows
         rows = slice(None, None, -(-len(problem.everything.y) // 100_000))
-        x, y, weight = (None if a is None else a[rows] for a in problem.everything)
+        x, y, weight = Dataset._make(None if a is None else a[rows] for a in problem.everything)
         x = with_crosses(x, model.crosses) if model.crosses else x
         results = {"train": _tallied(model, [Dataset._make([x, y, weight])])}
     metrics: dict[str, Any] = {split: result["metrics"] for split, result in results.items()}

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 WIDTH, HEIGHT, LEFT, TOP, RIGHT, BOTTOM = 340, 240, 62, 30, 14, 38
+LEGEND = 50
 COLOURS = ["#1f6fb2", "#d9661f", "#2a8f5a", "#8a55b0", "#b23b4e", "#6b6b6b"]
 Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]
 
@@ -21,17 +22,19 @@ def chart(title: str, x_label: str, series: Series, mark: float | None = None) -
     parts = [_text(LEFT, TOP - 12, title, "start", 'font-weight="bold"')]
     if not everything.size:
         return f"<g>{parts[0]}</g>"
+    legend = 1 < len(points) <= len(COLOURS)
+    right = WIDTH - RIGHT - LEGEND * legend
     (x_ticks, to_x), (y_ticks, to_y) = (
-        _axis(everything[0], LEFT, WIDTH - RIGHT),
+        _axis(everything[0], LEFT, right),
         _axis(everything[1], HEIGHT - BOTTOM, TOP),
     )
     for tick in y_ticks:
-        parts.append(f'<path d="M{LEFT} {to_y(tick):.1f}H{WIDTH - RIGHT}" stroke="#e3e3e3"/>')
+        parts.append(f'<path d="M{LEFT} {to_y(tick):.1f}H{right}" stroke="#e3e3e3"/>')
         parts.append(_text(LEFT - 6, to_y(tick) + 4, f"{tick:.6g}", "end"))
     for tick in x_ticks:
         if tick % 1 == 0 or (everything[0] % 1).any():
             parts.append(_text(to_x(tick), HEIGHT - BOTTOM + 16, f"{tick:.6g}"))
-    parts.append(_text((LEFT + WIDTH - RIGHT) / 2, HEIGHT - 6, x_label))
+    parts.append(_text((LEFT + right) / 2, HEIGHT - 6, x_label))
     if mark is not None:
         line = f"M{to_x(mark):.1f} {TOP}V{HEIGHT - BOTTOM}"
         parts.append(f'<path d="{line}" stroke="#999" stroke-dasharray="4 3"/>')
@@ -41,8 +44,8 @@ def chart(title: str, x_label: str, series: Series, mark: float | None = None) -
         width = 6 if len(x) == 1 else 1.8
         style = f'fill="none" stroke="{colour}" stroke-width="{width}" stroke-linecap="round"'
         parts.append(f'<polyline points="{path} {path.rpartition(" ")[2]}" {style}/>')
-        if 1 < len(points) <= len(COLOURS):
-            parts.append(_text(LEFT + 8, TOP + 12 + 13 * i, name, "start", f'fill="{colour}"'))
+        if legend:
+            parts.append(_text(right + 6, TOP + 12 + 13 * i, name, "start", f'fill="{colour}"'))
     return f"<g>{''.join(parts)}</g>"
 
 

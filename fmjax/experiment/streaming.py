@@ -1,4 +1,4 @@
-"""Training data that outgrows memory: encoded once into shards on disk, keyed by content and options.
+"""Data that outgrows memory: encoded once into shards on disk, keyed by content and options.
 
 A first pass draws a sample, from which the columns' kinds, the knots and the classes are taken. For
 a table, a second counts every category. The last encodes.

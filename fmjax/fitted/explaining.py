@@ -45,6 +45,9 @@ class Explanation:
         )
         if means is None or model.record.normalized:
             raise InputError("the model holds no training means; pass some rows as background=")
+        shape = len(outputs), len(self.columns), outputs[0].v.shape[1]
+        if (means.own.shape, means.vectors.shape) != (shape[:2], shape):
+            raise InputError("the model's training means do not match its columns")
         self._params, self._own, self._vectors = outputs[at], means.own[at], means.vectors[at]
         total = self._vectors.sum(0, dtype=float)
         pairs = (total @ total - np.sum(self._vectors.astype(float) ** 2)) / 2
@@ -75,7 +78,7 @@ class Explanation:
         return self.values.abs().mean().sort_values(ascending=False).rename("importance")
 
     def pairs(self, row: int = 0, top: int = 10) -> Any:
-        """A row's strongest pairs of columns, by ⟨s_c − s̄_c, s_d − s̄_d⟩: what the two add together."""
+        """A row's strongest pairs of columns, by ⟨s_c − s̄_c, s_d − s̄_d⟩."""
         if not 0 <= row < len(self._x):
             raise InputError(f"there is no row {row} among {len(self._x)}")
         [[strengths]], (i, j) = (
@@ -98,7 +101,7 @@ class Explanation:
         return _pandas().DataFrame(strength, self.columns, self.columns)
 
     def plot(self, row: int | None = None) -> Any:
-        """A matplotlib figure: the importance and the interaction map, or one row's values and pairs."""
+        """A matplotlib figure: importance and interactions, or one row's values and pairs."""
         from fmjax.fitted.drawing import draw_explanation
 
         return draw_explanation(self, row)

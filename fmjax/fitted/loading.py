@@ -27,8 +27,26 @@ def load(path: StrPath, model: Model | None = None) -> Fitted:
 
 def _check_shapes(fitted: Fitted) -> None:
     """The kernels trust these sizes, so a file must not lie about them."""
-    encoder, model = fitted.encoder, fitted.model
+    record, encoder, model = fitted.record, fitted.encoder, fitted.model
     encoder.check()
+    fitted.target.check()
+    if record.catalogue is not None:
+        record.catalogue.check(encoder)
+    if (posterior := record.posterior) is not None:
+        levels, draws = (
+            fitted.target.labels.shape if fitted.target.levels else None,
+            posterior.noise.size,
+        )
+        found = (
+            posterior.noise.shape,
+            posterior.cuts.shape,
+            getattr(posterior.levels, "shape", None),
+        )
+        if not draws or found != ((draws,), (draws, levels[0] - 1 if levels else 1), levels):
+            raise InputError("the draws do not match their cuts")
+    if fitted.config.model.name != "fm" and (record.normalized or posterior or record.background):
+        raise InputError("it holds parts that only the model fm has")
+
     small = model.init(jax.random.key(0), 1, len(encoder.columns), fitted.config.model.rank)
     trees = map(jax.tree.leaves, (model.tables, small, fitted.params))
     for table, like, array in zip(*trees, strict=True):
@@ -37,10 +55,3 @@ def _check_shapes(fitted: Fitted) -> None:
             raise InputError(f"an array has the shape {array.shape} where the model has {shape}")
         if array.size and not (np.isfinite(array.min()) and np.isfinite(array.max())):
             raise InputError("the parameters are not all finite")
-    fitted.target.check()
-    if fitted.record.catalogue is not None:
-        fitted.record.catalogue.check(encoder)
-    if (posterior := fitted.record.posterior) is not None:
-        classes = 2 if posterior.levels is None else posterior.levels.size
-        if posterior.noise.ndim != 1 or posterior.cuts.shape != (posterior.noise.size, classes - 1):
-            raise InputError("the draws do not match their cuts")

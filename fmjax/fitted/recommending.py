@@ -69,9 +69,9 @@ class Recommender:
         Args:
             users: one id, a list of them, or a frame or file with the user and context columns.
             context: {column: value} for every query.
-            candidates: a list of items to choose among, in place of the catalogue; or a frame, whose
+            candidates: the items to choose among, in place of the catalogue; or a frame, whose
                 other columns describe each item.
-            exclude_seen: leave out each user's items in training; or a frame of the pairs to leave out.
+            exclude_seen: leave out each user's items in training; or a frame of such pairs.
         """
         import pandas as pd
 

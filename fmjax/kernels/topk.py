@@ -80,6 +80,6 @@ def _any_above(values: Any, least: Any) -> bool:
 
 
 @numba.njit(inline="always")
-def _holds(ordered: Any, value: int) -> bool:
+def _holds(ordered: Any, value: int) -> Any:
     at = np.searchsorted(ordered, value)
     return at < len(ordered) and ordered[at] == value

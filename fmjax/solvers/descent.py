@@ -51,7 +51,7 @@ class Exchange:
         return tree
 
     def entries(self, ids: Array, per_entry: Tree, rows: int) -> tuple[Array, Tree]:
-        """Those of the whole batch, with each id as one of this device's `rows` rows, or past them."""
+        """Those of the whole batch, with each id as one of this device's rows, or past them."""
         return ids, per_entry
 
 
@@ -248,7 +248,7 @@ class Descent:
         return jax.vmap(one)(scores, y, weight)
 
     def gradients(self, params: Tree, blocks: list[Batch], exchange: Exchange) -> tuple[Any, ...]:
-        """The loss, the shared gradient, and for each block that of the tables or of its entries."""
+        """The loss, the shared gradient, and for each block that of the tables or its entries."""
         losses, shared, rows = zip(
             *(self._gradient(params, b, exchange) for b in blocks), strict=True
         )

@@ -154,7 +154,8 @@ class Loop:
             self._diverged("the validation scores are not finite")
         value = found[plan.monitor] * (-1 if plan.monitor in HIGHER_IS_BETTER else 1)
         value = loss if np.isnan(value) else value  # AUC on one class; the loss still tells
-        if value < at.mark - plan.min_gain * abs(value):
+        room = 1 + value if plan.monitor in HIGHER_IS_BETTER else value  # left to gain
+        if value < at.mark - plan.min_gain * abs(room):
             at.mark, at.marked = value, at.epoch
         if plan.patience and value < at.best:
             at.best, at.best_epoch = value, at.epoch

@@ -218,7 +218,10 @@ def _by_als(
     user, item = (id_parts(encoder)[name] for name in (catalogue.user, catalogue.item))
     ids = [part.encode(table)[0] for part in (user, item)]
     matrix = implicit.confidences(
-        *(np.maximum(a, 0) for a in ids), weight * (np.minimum(*ids) >= 0), (user.size, item.size)
+        np.maximum(ids[0], 0),
+        np.maximum(ids[1], 0),
+        weight * (np.minimum(*ids) >= 0),
+        (user.size, item.size),
     )
     l2, threads = (
         implicit.default_l2(matrix) if s.l2 == "auto" else s.l2,

@@ -1,109 +1,32 @@
-"""scikit-learn's interface: a thin shell around the same path that configs take."""
+"""The classifier and the regressor."""
 
-import logging
 import os
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import cloudpickle
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.exceptions import NotFittedError
-from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from fmjax.config import Config, DataConfig, ModelConfig, TrainConfig, convert
 from fmjax.data.examples import Examples
 from fmjax.data.frames import as_column
-from fmjax.data.interactions import interactions
-from fmjax.data.kinds import KINDS
-from fmjax.data.sides import Side
-from fmjax.data.sources import Source, as_source
 from fmjax.data.sparse import Sparse
 from fmjax.data.table import Table
 from fmjax.data.target import Target
 from fmjax.errors import InputError
+from fmjax.estimators.shell import CODE, TABLES, Shell, checked, sides_of
 from fmjax.files import StrPath
 from fmjax.fitted.loading import load
 from fmjax.fitted.model import Fitted
-from fmjax.training.descend import Custom
 from fmjax.training.fit import fit
 from fmjax.training.printing import print_problem
 from fmjax.training.problem import prepare
-from fmjax.training.rank import fit_ranker
-
-_TABLES = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
-_LISTS = (*KINDS, "ignore", "date_parts", "context", "user_features", "item_features")
-_CODE = ("model", "loss", "optimizer", "callback")  # each may be an object of the user's own
-
-
-class _Shell(BaseEstimator):
-    """Parameters to a config, and calls to the fitted model."""
-
-    _task: ClassVar[str]
-    model_: Fitted
-
-    def save(self, path: StrPath) -> None:
-        """Write the model to one file, for `fmjax.load`."""
-        self._fitted().save(path)
-
-    def recommend(self, users: Any, k: int = 10, **options: Any) -> Any:
-        """A frame of the k best items for each user, with their scores.
-
-        The options are `context`, `candidates` and `exclude_seen`: see docs/recommending.md.
-        """
-        return self._fitted().recommend(users, k, **options)
-
-    def similar_items(self, items: Any, k: int = 10, **columns: Any) -> Any:
-        """A frame of the k items whose vectors are nearest to each, by cosine."""
-        return self._fitted().similar_items(items, k, **columns)
-
-    def fold_in(self, interactions: Any) -> Self:
-        """Learn the new users of these rows, and change nothing else."""
-        self.model_ = self._fitted().fold_in(interactions)
-        return self
-
-    def explain(self, X: Any, **options: Any) -> Any:
-        """An `Explanation`: each column's Shapley value in each row."""
-        return self._fitted().explain(X, **options)
-
-    def _settings(self, update: bool = False) -> tuple[Config, Custom]:
-        values = {name: _plain(value) for name, value in self.get_params(deep=False).items()}
-        code = {n: values.pop(n) for n in _CODE if not isinstance(values.get(n), str | None)}
-        seed = values["random_state"]
-        seed = seed if isinstance(seed, int) else int(check_random_state(seed).randint(2**31))
-        values |= {
-            "name": values.get("model"),
-            "seed": seed,
-            "split_seed": seed,
-        }
-        for name in _LISTS:
-            values.setdefault(name, None)
-            values[name] = [values[name]] if isinstance(values[name], str | int) else values[name]
-        if values.get("ordinal") and self._task != "regression":
-            raise InputError("ordinal targets are for FMRegressor")
-        values["task"] = "ordinal" if values.get("ordinal") else self._task
-        values["groups"] = values.get("groups") and os.fspath(values["groups"])
-        if update:
-            if values["solver"] != "optax":
-                raise InputError("partial_fit needs solver='optax'")
-            values["epochs"] = 1
-        tables = {
-            table: {
-                key: values[key] for key in kind.__struct_fields__ if values.get(key) is not None
-            }
-            for table, kind in _TABLES.items()
-        }
-        return convert(tables, Config), Custom(**{name: getattr(self, name) for name in code})
-
-    def _fitted(self) -> Fitted:
-        if not hasattr(self, "model_"):
-            raise NotFittedError(f"this {type(self).__name__} is not fitted yet; call fit first")
-        return self.model_
 
 
 @dataclass(eq=False, repr=False)
-class _Estimator(_Shell):
+class _Estimator(Shell):
     """The parameters are the config's keys, and docs/config.md describes them. These differ:
 
     Args:
@@ -196,7 +119,7 @@ class _Estimator(_Shell):
         if (fitted.target.task == "regression") != (cls._task == "regression"):
             raise InputError(f"{path} holds a {fitted.target.task} model")
         config, names = fitted.config, cls._get_param_names()
-        tables = [getattr(config, table) for table in _TABLES]
+        tables = [getattr(config, table) for table in TABLES]
         values = {n: getattr(t, n) for t in tables for n in t.__struct_fields__ if n in names}
         values |= {"model": model or config.model.name, "random_state": config.train.seed}
         values["ordinal"] = config.data.task == "ordinal"
@@ -222,7 +145,7 @@ class _Estimator(_Shell):
         self, X: Any, y: Any, weight: Any, eval_set: Any, classes: Any, start: Any, update: bool
     ) -> Self:
         config, custom = self._settings(update)
-        source = self._input(X, update) if start else _checked(X, fitting=True)
+        source = self._input(X, update) if start else checked(X, fitting=True)
         train = Examples.of(source, _targets(y), weight)
         if isinstance(eval_set, list) and len(eval_set) == 1:  # as gradient-boosting tools take it
             eval_set = eval_set[0]
@@ -230,9 +153,9 @@ class _Estimator(_Shell):
         if eval_set is not None:
             if not isinstance(eval_set, tuple | list) or len(eval_set) not in (2, 3):
                 raise InputError("eval_set must be (X, y) or (X, y, sample_weight)")
-            validation = Examples.of(_checked(eval_set[0]), _targets(eval_set[1]), *eval_set[2:])
+            validation = Examples.of(checked(eval_set[0]), _targets(eval_set[1]), *eval_set[2:])
         target = None if start else self._target(_targets(y), classes)
-        sides = _sides(source, self.side_tables)
+        sides = sides_of(source, self.side_tables)
         problem = prepare(
             train,
             validation,
@@ -268,7 +191,7 @@ class _Estimator(_Shell):
         self._fitted()
         if isinstance(X, str | os.PathLike):
             return X
-        source = _checked(X)
+        source = checked(X)
         if isinstance(source, Table) and not source.positional:
             return source
         width = source.rows.features if isinstance(source, Sparse) else len(source.names)
@@ -288,7 +211,7 @@ class _Estimator(_Shell):
     def __getstate__(self) -> dict[str, Any]:
         """optax transformations are closures, which the standard pickle refuses."""
         state = dict(super().__getstate__())
-        code = {name: state.pop(name) for name in _CODE}
+        code = {name: state.pop(name) for name in CODE}
         return state | {"_code": cloudpickle.dumps(code)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -342,110 +265,7 @@ class FMRegressor(RegressorMixin, _Estimator):
         )
 
 
-@dataclass(eq=False, repr=False)
-class FMRanker(_Shell):
-    """A factorization machine that ranks items, from a table of interactions.
-
-    The parameters are the config's keys; docs/recommending.md explains them. A column that none of
-    them names is ignored, with a notice.
-
-    Args:
-        context: columns that belong to the interaction, and that `recommend` must then be given.
-        user_features, item_features: columns that describe the user or the item.
-        side_tables: {key column: frame}. An item that is only there is scored from its features.
-        label: a column; only the rows in which it is positive count.
-        loss: "als", "softmax" (sampled) or "bpr". By default ALS, or with features softmax.
-    """
-
-    user: Any = "user"
-    item: Any = "item"
-    _: KW_ONLY
-    context: Any = None
-    user_features: Any = None
-    item_features: Any = None
-    side_tables: Any = None
-    weight: Any = None
-    time: Any = None
-    label: Any = None
-    rank: int = 32
-    loss: str | None = None
-    negatives: int | None = None
-    optimizer: str = "adagrad"
-    learning_rate: float | None = None
-    l2: float | str = "auto"
-    epochs: int | None = None
-    batch_size: int | None = None
-    early_stopping: bool = True
-    validation_fraction: float | None = None
-    split: str = "random"
-    k: int = 10
-    categorical: Any = None
-    numeric: Any = None
-    multivalued: Any = None
-    dates: Any = None
-    random_state: Any = 0
-    verbose: bool = False
-
-    _task: ClassVar[str] = "ranking"
-
-    def fit(self, table: Any, y: None = None, eval_set: Any = None) -> Self:
-        """`eval_set` is a table of other interactions, to stop early on."""
-        config, custom = self._settings()
-        if y is not None or any(custom[:4]):
-            raise InputError("a ranker takes one table, and its loss and optimizer by name")
-        train = interactions(_checked(table, fitting=True), config.data, training=True)
-        held = None if eval_set is None else interactions(_checked(eval_set), config.data, False)
-        found = fit_ranker(
-            train, held, config, _sides(train.x, self.side_tables), progress=self.verbose
-        )
-        self.model_, self.history_, self.validation_ = found.model, found.history, found.validation
-        if dropped := getattr(found.model.encoder, "dropped", None):
-            logging.getLogger("fmjax").warning("FMRanker ignores these columns: %s", dropped)
-        return self
-
-    def predict(self, X: Any) -> np.ndarray:
-        """The score of each row's user, item and context."""
-        return self._fitted().predict(X)
-
-    def evaluate(self, table: Any, k: int | None = None) -> dict[str, float]:
-        """NDCG, recall, precision, MAP and MRR at k, over the whole catalogue."""
-        model = self._fitted()
-        return model.recommender().evaluate(model.examples(model.source(table)), k or self.k)[
-            "metrics"
-        ]
-
-    def score(self, table: Any, y: None = None) -> float:
-        return self.evaluate(table)["ndcg"]
-
-
-def _checked(X: Any, fitting: bool = False) -> Source:
-    if isinstance(X, str | os.PathLike):
-        raise InputError("an estimator trains on frames and arrays; for files, use fmjax.run")
-    source = as_source(X)
-    if fitting and (not len(source) or (isinstance(source, Table) and not source.names)):
-        check_array(np.empty((len(source), len(getattr(source, "names", "x")))))  # it says which
-    return source
-
-
 def _targets(y: Any) -> np.ndarray:
     if y is None:
         raise InputError("fit requires y to be passed, but the target y is None")
     return column_or_1d(np.asarray(y), warn=True)
-
-
-def _sides(source: Source, frames: Any) -> list[Side]:
-    sides: list[Side] = []
-    for key, frame in (frames or {}).items():
-        table = as_source(frame, wanted=[str(key)])
-        if not (isinstance(source, Table) and isinstance(table, Table)):
-            raise InputError("side tables join only to a table")
-        taken = [*source.names, *(name for side in sides for name in side.columns)]
-        sides.append(Side.of(table, source.resolve(key), None, None, taken, str(key)))
-    return sides
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's numbers and arrays as Python's, which a config takes."""
-    if isinstance(value, list | range | set):
-        return [_plain(item) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value

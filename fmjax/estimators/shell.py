@@ -1,0 +1,115 @@
+"""What the estimators share."""
+
+import os
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_array, check_random_state
+
+from fmjax.config import Config, DataConfig, ModelConfig, TrainConfig, convert
+from fmjax.data.kinds import KINDS
+from fmjax.data.sides import Side
+from fmjax.data.sources import Source, as_source
+from fmjax.data.table import Table
+from fmjax.errors import InputError
+from fmjax.files import StrPath
+from fmjax.fitted.model import Fitted
+from fmjax.training.descend import Custom
+
+TABLES = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
+_LISTS = (*KINDS, "ignore", "date_parts", "context", "user_features", "item_features")
+CODE = ("model", "loss", "optimizer", "callback")  # each may be an object of the user's own
+
+
+class Shell(BaseEstimator):
+    """Parameters to a config, and calls to the fitted model."""
+
+    _task: ClassVar[str]
+    model_: Fitted
+
+    def save(self, path: StrPath) -> None:
+        """Write the model to one file, for `fmjax.load`."""
+        self._fitted().save(path)
+
+    def recommend(self, users: Any, k: int = 10, **options: Any) -> Any:
+        """A frame of the k best items for each user, with their scores.
+
+        The options are `context`, `candidates` and `exclude_seen`: see docs/recommending.md.
+        """
+        return self._fitted().recommend(users, k, **options)
+
+    def similar_items(self, items: Any, k: int = 10, **columns: Any) -> Any:
+        """A frame of the k items whose vectors are nearest to each, by cosine."""
+        return self._fitted().similar_items(items, k, **columns)
+
+    def fold_in(self, interactions: Any) -> Self:
+        """Learn the new users of these rows, and change nothing else."""
+        self.model_ = self._fitted().fold_in(interactions)
+        return self
+
+    def explain(self, X: Any, **options: Any) -> Any:
+        """An `Explanation`: each column's Shapley value in each row."""
+        return self._fitted().explain(X, **options)
+
+    def _settings(self, update: bool = False) -> tuple[Config, Custom]:
+        values = {name: _plain(value) for name, value in self.get_params(deep=False).items()}
+        code = {n: values.pop(n) for n in CODE if not isinstance(values.get(n), str | None)}
+        seed = values["random_state"]
+        seed = seed if isinstance(seed, int) else int(check_random_state(seed).randint(2**31))
+        values |= {
+            "name": values.get("model"),
+            "seed": seed,
+            "split_seed": seed,
+        }
+        for name in _LISTS:
+            values.setdefault(name, None)
+            values[name] = [values[name]] if isinstance(values[name], str | int) else values[name]
+        if values.get("ordinal") and self._task != "regression":
+            raise InputError("ordinal targets are for FMRegressor")
+        values["task"] = "ordinal" if values.get("ordinal") else self._task
+        values["groups"] = values.get("groups") and os.fspath(values["groups"])
+        if update:
+            if values["solver"] != "optax":
+                raise InputError("partial_fit needs solver='optax'")
+            values["epochs"] = 1
+        tables = {
+            table: {
+                key: values[key] for key in kind.__struct_fields__ if values.get(key) is not None
+            }
+            for table, kind in TABLES.items()
+        }
+        return convert(tables, Config), Custom(**{name: getattr(self, name) for name in code})
+
+    def _fitted(self) -> Fitted:
+        if not hasattr(self, "model_"):
+            raise NotFittedError(f"this {type(self).__name__} is not fitted yet; call fit first")
+        return self.model_
+
+
+def checked(X: Any, fitting: bool = False) -> Source:
+    if isinstance(X, str | os.PathLike):
+        raise InputError("an estimator trains on frames and arrays; for files, use fmjax.run")
+    source = as_source(X)
+    if fitting and (not len(source) or (isinstance(source, Table) and not source.names)):
+        check_array(np.empty((len(source), len(getattr(source, "names", "x")))))  # it says which
+    return source
+
+
+def sides_of(source: Source, frames: Any) -> list[Side]:
+    sides: list[Side] = []
+    for key, frame in (frames or {}).items():
+        table = as_source(frame, wanted=[str(key)])
+        if not (isinstance(source, Table) and isinstance(table, Table)):
+            raise InputError("side tables join only to a table")
+        taken = [*source.names, *(name for side in sides for name in side.columns)]
+        sides.append(Side.of(table, source.resolve(key), None, None, taken, str(key)))
+    return sides
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and arrays as Python's, which a config takes."""
+    if isinstance(value, list | range | set):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,87 @@
+"""Model files: those of each released format open whole, and a forged one is refused cleanly."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
+
+import fmjax
+from fmjax.fitted import storage
+
+STORED = Path(__file__).with_name(
+    "stored"
+)  # never write these again: add a folder for a new format
+MODELS = sorted(STORED.glob("v*/*.safetensors"))
+
+
+def use(model, folder, name):
+    rows = folder / ("rows.svm" if name == "sparse" else "rows.csv")
+    found = {"scores": model.decision_function(rows)}
+    if model.config.model.name == "fm":
+        found["values"] = model.explain(rows).array
+    if name == "gibbs":
+        found["interval"] = model.predict_interval(rows)
+    if name == "ranker":
+        found["best"] = model.recommend([100, 101], 2).score.to_numpy()
+    if model.target.classes:
+        model.predict(rows), model.predict_proba(rows)
+    return found
+
+
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_released_file_still_gives_what_it_gave(path):
+    expected = json.loads(path.with_name("expected.json").read_text())[path.stem]
+    for name, values in use(fmjax.load(path), path.parent, path.stem).items():
+        np.testing.assert_allclose(values, expected[name], 1e-4, 1e-4)
+
+
+def test_a_released_file_goes_on_training():
+    frame = pd.read_csv(STORED / "v1/rows.csv")
+    model = fmjax.FMClassifier.load(STORED / "v1/table.safetensors")
+    before = model.model_.record.progress.counts.sum()
+    assert model.partial_fit(frame, frame.clicked).model_.record.progress.counts.sum() > before
+
+
+def places(node):
+    for key in node if isinstance(node, dict) else range(min(len(node), 3)):
+        yield node, key
+        if isinstance(node[key], dict | list):
+            yield from places(node[key])
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(MODELS), st.integers(0, 2**32 - 1))
+def test_a_forged_file_is_refused_or_works(tmp_path_factory, path, seed):
+    rng, tensors = np.random.default_rng(seed), load_file(path)
+    record = json.loads(tensors.pop(storage.RECORD).tobytes())
+    if seed % 3:
+        options = [p for part in record.values() if isinstance(part, dict) for p in places(part)]
+        node, key = [*options, *((record, key) for key in record)][
+            rng.integers(len(options) + len(record))
+        ]
+        values = [None, -1, 0, 3, 2**31 - 1, 1e300, "", "x", [], [1.0], {}, True, *tensors]
+        node[key] = values[rng.integers(len(values))]
+    else:
+        name = list(tensors)[rng.integers(len(tensors))]
+        a = tensors[name]
+        forms = [
+            a.ravel()[1:],
+            a[None],
+            a.astype(np.float16),
+            a.astype(np.int64) * 99 - 5,
+            a.astype(bool),
+        ]
+        tensors[name] = np.array(forms[rng.integers(len(forms))], order="C")
+    tensors[storage.RECORD] = np.frombuffer(json.dumps(record).encode(), np.uint8)
+    metadata = {"format": "fmjax", "version": "1", "crc32": storage._checksum(tensors)}
+    save_file(tensors, forged := tmp_path_factory.getbasetemp() / "forged", metadata)
+    try:
+        with np.errstate(all="ignore"):
+            assert len(use(fmjax.load(forged), path.parent, path.stem)["scores"]) == 6
+    except fmjax.InputError as error:
+        assert "\n" not in str(error)
