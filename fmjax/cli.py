@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         "recommend", "write the best items for each user, as CSV", "model", overrides=False
     )
     add("users", nargs="?", type=Path, metavar="USERS", help="a file; by default every known user")
-    add("--user", action="append", metavar="ID", help="in place of a file")
+    add("--user", action="append", metavar="ID", help="in place of a file; repeat it for more")
     add("-k", type=int, default=10)
     add("--context", action="append", default=[], metavar="COLUMN=VALUE")
     add("--candidates", type=Path, metavar="FILE", help="the items to choose among")
@@ -161,7 +161,7 @@ def _import_commands() -> Any:
     commands = import_module("fmjax.commands")
     gc.freeze()
     gc.enable()
-    commands.set_up_jax()
+    commands.set_up()
     return commands
 
 

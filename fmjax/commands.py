@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
@@ -24,8 +25,13 @@ from fmjax.fitted.model import Fitted
 from fmjax.training import printing
 
 
-def set_up_jax() -> None:
-    """Keep XLA's compilations on disk. Only the command sets JAX's global options."""
+def set_up() -> None:
+    """Keep XLA's compilations on disk, and show notices. Only the command sets global options."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("fmjax: %(message)s"))
+    logging.getLogger("fmjax").addHandler(handler)
+    logging.getLogger("fmjax").setLevel(logging.INFO)
+    logging.getLogger("fmjax").propagate = False
     if jax.config.jax_compilation_cache_dir is None:
         with contextlib.suppress(OSError):
             folder = cache_folder() / "xla"
@@ -133,6 +139,8 @@ def predict_command(args: Namespace) -> None:
 def recommend_command(args: Namespace) -> None:
     inputs = [str(path) for path in (args.users, args.candidates, args.history) if path]
     _check_output(args.output, True, args.model, *inputs)
+    if (args.vectors or args.similar_to) and (inputs or args.user or args.context):
+        raise InputError("--vectors and --similar-to take no users, context, candidates or history")
     model = fmjax.load(args.model)
     model = model.fold_in(args.history) if args.history else model
     finder = model.recommender(args.user_column, args.item_column)
@@ -142,7 +150,11 @@ def recommend_command(args: Namespace) -> None:
         return write_csv(columns, args.output)
     if args.similar_to:
         return write_frame(finder.similar_items(args.similar_to, args.k), args.output)
-    users = args.user or args.users or finder.users(args.history and model.source(args.history))
+    users = (
+        args.user
+        or args.users
+        or finder.users(args.history and finder.table_of(args.history, finder.user))
+    )
     context = dict(pair.partition("=")[::2] for pair in args.context)
     options = {
         "context": context,

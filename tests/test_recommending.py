@@ -191,3 +191,39 @@ def test_one_class_of_several_is_explained():
     )
     with pytest.raises(InputError, match="name the class"):
         model.explain(train)
+
+
+def test_a_new_candidate_is_scored_from_the_features_that_it_comes_with(ranker):
+    new, options = (
+        pd.DataFrame({"item": [900, 901, 902], "genre": ["g0", "g1", "g2"]}),
+        {"context": {"when": "day"}},
+    )
+    found = ranker.recommend(range(6), 3, candidates=new, **options)
+    np.testing.assert_allclose(
+        found.score, ranker.recommend(range(6), 3, candidates=[60, 61, 62], **options).score
+    )
+
+
+@pytest.mark.parametrize("loss", ["als", "softmax"])
+def test_folding_in_again_adds_to_a_users_history(loss):
+    model = FMRanker(loss=loss, rank=4).fit(DAYS).model_
+    steps = model.fold_in({"user": [99], "item": [9999]})
+    pd.testing.assert_frame_equal(steps.recommend(99), model.recommend(99))
+    for items in ([2], [5, 8]):
+        steps = steps.fold_in(pd.DataFrame({"user": 99, "item": items}))
+    at_once = model.fold_in(pd.DataFrame({"user": 99, "item": [2, 5, 8]}))
+    np.testing.assert_allclose(steps.recommend(99).score, at_once.recommend(99).score, atol=0.02)
+
+
+def test_a_file_of_ids_needs_no_header(tmp_path):
+    model = FMRanker(rank=2).fit(DAYS.assign(user="u" + DAYS.user.astype(str)))
+    for text in ("u1\nu2\n", "user\nu1\nu2\n"):
+        (tmp_path / "ids").write_text(text)
+        assert model.recommend(tmp_path / "ids", 1).user.tolist() == ["u1", "u2"]
+
+
+def test_a_rankers_lists_predictions_and_explanations_agree(ranker):
+    found = ranker.recommend([3, 4], 70, context={"when": "day"})
+    np.testing.assert_allclose(ranker.predict(found), found.score, atol=1e-5)
+    np.testing.assert_allclose(ranker.explain(found).scores, found.score, atol=1e-4)
+    assert ranker.explain(found).interactions().loc["item", "genre"] == 0

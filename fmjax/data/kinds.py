@@ -28,7 +28,8 @@ def declared_kinds(table: Table, config: DataConfig) -> dict[str, str]:
         for name in map(table.resolve, getattr(config, kind)):
             if declared.setdefault(name, kind) != kind:
                 raise InputError(f"the column {name} is listed as {declared[name]} and as {kind}")
-    return dict.fromkeys(table.categorical, "categorical") | declared
+    keys = [table.resolve(name) for name in (config.user, config.item) if name is not None]
+    return dict.fromkeys([*table.categorical, *keys], "categorical") | declared
 
 
 def fields_for(table: Table, name: str, kind: str | None, config: DataConfig) -> list[Field] | str:

@@ -59,12 +59,35 @@ class Side(msgspec.Struct, dict=True, eq=False):
         return Table(names, len(self.keys), lambda i: self._columns[names[i]], text=True)
 
     def join(self, table: Table) -> tuple[Table, int]:
-        """(`table` with these columns, the number of rows that match no key and get blanks)."""
+        """(`table` with these columns, the number of rows that match no key).
+
+        Such a row gets blanks, except in the columns that `table` has itself.
+        """
+        rows = self._rows(table)
+        unmatched = int(np.count_nonzero(rows == len(self.keys)))
+        side = self.including(table) if unmatched else self
+        rows = rows if side is self else side._rows(table)
+        return table.extended(
+            {n: partial(c.take, rows) for n, c in side._padded.items()}
+        ), unmatched
+
+    def including(self, table: Table) -> Side:
+        """With a row for each new key of `table`, if that has any of these columns."""
+        if not (given := [name for name in self.columns if name in table]):
+            return self
+        keys, codes = table[self.key].levels()
+        first = [
+            i for i in np.unique(codes, return_index=True)[1] if keys[codes[i]] not in self._index
+        ]
+        new = table.take(np.array([i for i in first if keys[codes[i]]], int))
+        columns: Any = {n: _cells(new[n]) if n in given else [""] * len(new) for n in self.columns}
+        return self.updated(Side(self.key, _cells(new[self.key]), columns))
+
+    def _rows(self, table: Table) -> np.ndarray:
         key, absent = table[self.key].distinct(), len(self.keys)
-        found = np.array([self._index.get(token(value), absent) for value in key.values], np.int32)
-        rows = key.spread(found)
-        joined = {name: partial(column.take, rows) for name, column in self._padded.items()}
-        return table.extended(joined), int(np.count_nonzero(rows == absent))
+        return key.spread(
+            np.array([self._index.get(token(v), absent) for v in key.values], np.int32)
+        )
 
     def updated(self, newer: Side) -> Side:
         """With the rows of `newer` added, or in place of those with the same key."""

@@ -160,6 +160,8 @@ def write_run(done: Run, folder: Path) -> None:
 
 def _continued(start: Fitted, config: ConfigLike, overrides: Any, given: Config) -> Config:
     """The settings of `start`, under those that are given now."""
+    if start.target.task == "ranking":
+        raise InputError("a ranker cannot go on training; fit it again, or fold in new users")
     earlier = plain(start.config)
     for key in ("epochs", "start"):
         earlier["train"].pop(key, None)

@@ -92,6 +92,8 @@ def export_model(model: Fitted, path: StrPath, format: Literal["libfm", "torchfm
     """
     w0, w, v = (np.asarray(array, np.float32) for array in model.fm_params())
     encoder = model.encoder
+    if model.target.task == "ranking" and len(encoder.columns) > 2:
+        raise InputError(f"{format} would add pairs that a ranker with features leaves out")
     if model.record.normalized:
         raise InputError(f"{format} cannot normalise rows as this model from xLearn does")
     if isinstance(encoder, SparseEncoder) and encoder.scale is not None:

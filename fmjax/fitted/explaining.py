@@ -37,6 +37,10 @@ class Explanation:
         outputs, labels = _outputs(model), list(map(str, model.target.classes))
         if len(outputs) > 1 and str(output) not in labels:
             raise InputError(f"name the class to explain, one of {', '.join(labels)[:200]}")
+        if len(outputs) == 1 and output is not None and [str(output)] != labels[1:]:
+            raise InputError(
+                "this model has one score, of the positive class if any; give no label"
+            )
         at = labels.index(str(output)) if len(outputs) > 1 else 0
         means = (
             model.record.background
@@ -49,19 +53,23 @@ class Explanation:
         if (means.own.shape, means.vectors.shape) != (shape[:2], shape):
             raise InputError("the model's training means do not match its columns")
         self._params, self._own, self._vectors = outputs[at], means.own[at], means.vectors[at]
-        total = self._vectors.sum(0, dtype=float)
-        pairs = (total @ total - np.sum(self._vectors.astype(float) ** 2)) / 2
+        self._paired, self._within = 1 - np.eye(len(self.columns), dtype=np.float32), _within(model)
+        if not self._within:
+            of_item = model.recommender().of_item
+            self._paired = np.float32(of_item[:, None] != of_item[None])
+        pairs = np.sum(self._vectors * (self._paired @ self._vectors.astype(float))) / 2
         self.base = float(self._params.w0 + self._own.sum(dtype=float) + pairs)
 
     @cached_property
     def array(self) -> np.ndarray:
         """`values` as [rows, columns]."""
         parts = [np.zeros((0, len(self.columns)))]
-        for own, vectors in _by_column(self._x, self._players, len(self.columns), self._params):
+        for own, vectors in _by_column(
+            self._x, self._players, len(self.columns), self._params, self._within
+        ):
             both, apart = vectors + self._vectors[None], vectors - self._vectors[None]
-            shared = (apart @ both.sum(1)[:, :, None])[:, :, 0] - np.einsum(
-                "rck,rck->rc", apart, both
-            )
+            others = both.sum(1, keepdims=True) - both if self._within else self._paired @ both
+            shared = np.einsum("rck,rck->rc", apart, others)
             parts.append(own - self._own[None] + shared / 2)
         return np.concatenate(parts)
 
@@ -97,7 +105,7 @@ class Explanation:
     def interactions(self) -> Any:
         """A column-by-column frame of the mean size of the same, over these rows."""
         total = sum(abs(part).sum(0, dtype=float) for part in self._pairs(self._x))
-        strength = total * (1 - np.eye(len(self.columns))) / max(len(self._x), 1)
+        strength = total / max(len(self._x), 1)
         return _pandas().DataFrame(strength, self.columns, self.columns)
 
     def plot(self, row: int | None = None) -> Any:
@@ -113,9 +121,11 @@ class Explanation:
         return f"<p>Shapley values; base {self.base:.4g}</p>{self.values._repr_html_()}"
 
     def _pairs(self, x: Rows) -> Iterator[np.ndarray]:
-        for _, vectors in _by_column(x, self._players, len(self.columns), self._params):
+        for _, vectors in _by_column(
+            x, self._players, len(self.columns), self._params, self._within
+        ):
             apart = vectors - self._vectors[None]
-            yield apart @ apart.swapaxes(1, 2)
+            yield apart @ apart.swapaxes(1, 2) * self._paired[None]
 
 
 def background_of(model: Any, x: Any, weight: np.ndarray | None) -> Background | None:
@@ -135,7 +145,7 @@ def background_of(model: Any, x: Any, weight: np.ndarray | None) -> Background |
     shares, means = (shares / shares.sum()).astype(np.float32), []
     for params in outputs:
         done, sums = 0, [np.zeros(len(names)), np.zeros((len(names), params.v.shape[1]))]
-        for parts in _by_column(x, players, len(names), params):
+        for parts in _by_column(x, players, len(names), params, _within(model)):
             for total, part in zip(sums, parts, strict=True):
                 total += np.einsum("r,r...->...", shares[done : done + len(part)], part)
             done += len(parts[0])
@@ -144,7 +154,7 @@ def background_of(model: Any, x: Any, weight: np.ndarray | None) -> Background |
 
 
 def _by_column(
-    x: Rows, players: np.ndarray, count: int, params: Params
+    x: Rows, players: np.ndarray, count: int, params: Params, within: bool
 ) -> Iterator[tuple[Any, Any]]:
     """([rows, columns] own scores, [rows, columns, rank] pooled vectors), some rows at a time."""
     from scipy.sparse import csr_array
@@ -161,7 +171,8 @@ def _by_column(
         w, v = params.w, params.v
         if len(ids) < len(w):  # so that few rows cost little, however large the tables
             w, v, ids = w[np.append(ids, 0)], v[np.append(ids, 0)], np.arange(len(ids))
-        own, vectors = pooled(csr_array((values, (cells, ids)), (len(part) * count, len(w))), w, v)
+        matrix = csr_array((values, (cells, ids)), (len(part) * count, len(w)))
+        own, vectors = pooled(matrix, w, v) if within else (matrix @ w, matrix @ v)
         yield own.reshape(len(part), count), vectors.reshape(len(part), count, rank)
 
 
@@ -175,6 +186,11 @@ def _players(model: Any) -> tuple[np.ndarray, list[str]]:
             f"sparse rows that show no fields are explained up to {MAX_PLAYERS} features"
         )
     return np.arange(encoder.features), encoder.feature_names()
+
+
+def _within(model: Any) -> bool:
+    """Whether all pairs count. A ranker has only those between the query and the item."""
+    return bool(model.target.task != "ranking")
 
 
 def _outputs(model: Any) -> list[Params]:

@@ -1,12 +1,13 @@
-"""Fold new users into a trained FM. With all else fixed, a user's own row is a convex problem."""
+"""Fold users into a trained FM. With all else fixed, a user's own row is a convex problem."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from fmjax.blocks import pooled
 from fmjax.data.catalogue import Catalogue, id_parts
+from fmjax.data.categories import spans
 from fmjax.data.examples import Examples
 from fmjax.errors import InputError
 from fmjax.executors import implicit
@@ -14,78 +15,112 @@ from fmjax.fitted.record import Record
 from fmjax.tasks import sigmoid, softmax
 
 
+class _Evidence(NamedTuple):
+    """For each row: its user, its item or target, its weight, and the rest of the row, pooled."""
+
+    users: np.ndarray
+    y: np.ndarray
+    weight: np.ndarray
+    own: np.ndarray
+    others: np.ndarray
+
+
 def fold_in(model: Any, examples: Examples) -> Record:
-    """Users that the model knows keep their rows, and only have these items noted as seen."""
-    from scipy.optimize import minimize
-
-    record, encoder, table = model.record, model.encoder, examples.x
-    finder = model.recommender()
-    if record.posterior is not None or record.progress is None:
-        raise InputError("folding in needs a model that the solver optax trained")
+    """Known users are learnt anew only where their history is kept: by a ranker without context."""
+    record, finder, ranks = model.record, model.recommender(), model.target.task == "ranking"
+    if (
+        record.posterior is not None
+        or record.progress is None
+        or finder.user not in id_parts(model.encoder)
+    ):
+        raise InputError("folding in needs a ranker or an optax model, whose users are not hashed")
+    if ranks:  # an unknown item tells nothing
+        examples = examples.take(np.flatnonzero(finder.positions(examples.x) >= 0))
+    if not len(examples):
+        return record
+    table, (w0, w, v), progress = model.encoder.aligned(examples.x), model.params, record.progress
+    sides = [s.including(table) if s.key == finder.user else s for s in model.encoder.sides]
+    encoder = replace(model.encoder, sides=sides)
     part = id_parts(encoder)[finder.user]
-    wider = part.grown(encoder.aligned(table), 1)
-    at, added = encoder.parts.index(part), wider.size - part.size
-    grown = msgspec.structs.replace(
-        encoder, parts=[wider if p is part else p for p in encoder.parts]
-    )
-    end, (w0, w, v), progress = encoder.offsets[at] + part.size, model.params, record.progress
-    users = wider.encode(encoder.aligned(table))[0] - part.size
-    weight = np.ones(len(users)) if examples.weight is None else examples.weight
-    penalty = np.repeat(progress.l2[:, at], [1, v.shape[1]]) + 1e-3
-    if ranks := model.target.task == "ranking":
-        rest = set(encoder.columns) - {finder.user, finder.item, *encoder.through(finder.item)}
-        (b, p), y = pooled(finder.item_rows().to_sparse(), w, v), finder.positions(table)  # type: ignore[arg-type]
-        weight = weight * (y >= 0)
+    wider, at = part.grown(table, 1), encoder.parts.index(part)
+    first, end = encoder.offsets[at], encoder.offsets[at] + part.size
+
+    left_out = {finder.user, *([finder.item, *encoder.through(finder.item)] if ranks else [])}
+    rest = encoder.only(set(encoder.columns) - left_out)(table).x
+    y = finder.positions(table) if ranks else model.target.encode(examples.y)
+    weight = np.ones(len(y)) if examples.weight is None else examples.weight
+    found = _Evidence(wider.encode(table)[0], y, weight, *pooled(rest.to_sparse(), w, v))
+    if ranks and not finder.context:
+        found = _with_history(found, finder.seen)
     else:
-        rest, y = set(encoder.columns) - {finder.user}, model.target.encode(examples.y)
-    own, others = pooled(encoder.only(rest)(encoder.aligned(table)).x.to_sparse(), w, v)
-    # The prior is centred on the average user, to whom few interactions then stay close.
-    centre, rows = (
-        np.column_stack([w, v])[end - part.size : end].mean(0),
-        np.zeros((added, 1 + v.shape[1])),
-    )
-
-    def objective(theta: np.ndarray, mine: np.ndarray) -> tuple[float, np.ndarray]:
-        if ranks:
-            chances = softmax(b[None] + (others[mine] + theta[None, 1:]) @ p.T)
-            losses = -np.log(chances[np.arange(len(mine)), y[mine]] + 1e-300)
-            slopes = np.pad(chances @ p - p[y[mine]], [(0, 0), (1, 0)])
-        else:
-            h = np.pad(others[mine], [(0, 0), (1, 0)], constant_values=1)
-            s, binary = w0 + own[mine] + h @ theta, bool(model.target.classes)
-            losses = np.logaddexp(s, 0) - y[mine] * s if binary else (s - y[mine]) ** 2 / 2
-            slopes = ((sigmoid(s) if binary else s) - y[mine])[:, None] * h
-        pull = penalty * (theta - centre)
-        return weight[mine] @ losses + pull @ (theta - centre) / 2, weight[mine] @ slopes + pull
-
+        found = _Evidence._make(array[found.users >= part.size] for array in found)
+    users, index = np.unique(found.users, return_inverse=True)
+    found, items = found._replace(users=index), finder.pooled(finder.item_rows())
     if progress.optimizer == "als":
-        known, taken = np.diff(record.catalogue.starts), (users >= 0) & (y >= 0)
-        matrix = implicit.confidences(users[taken], y[taken], weight[taken], (added, len(p)))
-        vectors, side = (
-            np.zeros((added, v.shape[1]), np.float32),
-            implicit.Side(matrix, progress.l2[1, at], implicit.ACTIVITY, known),
+        rows = _by_least_squares(
+            found, items[1], progress.l2[1, at], np.diff(record.catalogue.starts)
         )
-        side.solve(vectors, np.ascontiguousarray(p, np.float32), np.ones(len(p), np.float32), 10, 1)
-        rows[:, 1:] = vectors
     else:
-        for user in range(added):
-            mine = np.flatnonzero(users == user)
-            rows[user] = minimize(objective, centre, (mine,), "L-BFGS-B", True).x
+        # The prior is centred on the average user, to whom few interactions then stay close.
+        centre = np.append(w[first:end].mean(), v[first:end].mean(0))
+        penalty = np.repeat(progress.l2[:, at], [1, v.shape[1]]) + 1e-3
+        rows = _by_descent(model, found, items, centre, penalty)
 
-    def widened(table: np.ndarray, new: Any) -> np.ndarray:
-        return np.concatenate(
-            [table[:end], np.broadcast_to(new, (added, *table.shape[1:])), table[end:]],
-            dtype=table.dtype,
-        )
+    def widened(table: np.ndarray, fill: Any = 0) -> np.ndarray:
+        return np.insert(table, np.full(wider.size - part.size, end), fill, 0)
 
+    params, counts = {"w0": w0, "w": widened(w), "v": widened(v)}, widened(progress.counts)
+    params["w"][first + users], params["v"][first + users] = rows[:, 0], rows[:, 1:]
+    counts[first + users] = np.bincount(index, found.weight)
     state = {
         n: widened(a, a.min(0)) if a.shape[:1] == w.shape else a for n, a in progress.state.items()
     }
-    counts = widened(progress.counts, np.bincount(users[users >= 0], weight[users >= 0], added))
-    return msgspec.structs.replace(
-        record,
-        encoder=grown,
-        params={"w0": w0, "w": widened(w, rows[:, 0]), "v": widened(v, rows[:, 1:])},
-        progress=msgspec.structs.replace(progress, state=state, counts=counts),
-        catalogue=Catalogue.of(grown, table, record.config.data, record.catalogue),
+    grown = replace(encoder, parts=[wider if p is part else p for p in encoder.parts])
+    catalogue = Catalogue.of(grown, table, record.config.data, record.catalogue)
+    progress = replace(progress, state=state, counts=counts)
+    return replace(record, encoder=grown, params=params, progress=progress, catalogue=catalogue)
+
+
+def _with_history(found: _Evidence, seen: tuple[np.ndarray, np.ndarray]) -> _Evidence:
+    (starts, items), (users, first) = seen, np.unique(found.users, return_index=True)
+    users = np.minimum(users, len(starts) - 1)  # a new user has none
+    lengths = np.append(np.diff(starts), 0)[users]
+    earlier = _Evidence._make(array[np.repeat(first, lengths)] for array in found)
+    earlier = earlier._replace(
+        y=items[spans(starts[users], lengths)], weight=np.ones(lengths.sum())
     )
+    return _Evidence._make(map(np.concatenate, zip(found, earlier, strict=True)))
+
+
+def _by_least_squares(
+    found: _Evidence, items: np.ndarray, l2: float, usual: np.ndarray
+) -> np.ndarray:
+    shape = found.users.max() + 1, len(items)
+    side = implicit.Side(implicit.confidences(*found[:3], shape), l2, implicit.ACTIVITY, usual)  # type: ignore[call-arg]
+    vectors = np.zeros((shape[0], items.shape[1]), np.float32)
+    side.solve(vectors, np.ascontiguousarray(items, np.float32), np.ones(len(items), "f4"), 10, 1)
+    return np.pad(vectors, [(0, 0), (1, 0)])
+
+
+def _by_descent(
+    model: Any, found: _Evidence, items: Any, centre: np.ndarray, penalty: np.ndarray
+) -> np.ndarray:
+    from scipy.optimize import minimize
+
+    def objective(theta: np.ndarray, mine: np.ndarray) -> tuple[float, np.ndarray]:
+        (_, y, weight, own, others), (b, p) = (array[mine] for array in found), items
+        if model.target.task == "ranking":
+            chances = softmax(b[None] + (others + theta[None, 1:]) @ p.T)
+            losses = -np.log(chances[np.arange(len(y)), y] + 1e-300)
+            slopes = np.pad(chances @ p - p[y], [(0, 0), (1, 0)])
+        else:
+            h = np.pad(others, [(0, 0), (1, 0)], constant_values=1)
+            s, binary = model.params.w0 + own + h @ theta, bool(model.target.classes)
+            losses = np.logaddexp(s, 0) - y * s if binary else (s - y) ** 2 / 2
+            slopes = ((sigmoid(s) if binary else s) - y)[:, None] * h
+        pull = penalty * (theta - centre)
+        return weight @ losses + pull @ (theta - centre) / 2, weight @ slopes + pull
+
+    each = (np.flatnonzero(found.users == user) for user in range(found.users.max(initial=-1) + 1))
+    rows = [minimize(objective, centre.astype(float), (mine,), "L-BFGS-B", True).x for mine in each]
+    return np.reshape(rows, (-1, len(centre)))

@@ -6,6 +6,7 @@ import os
 import pickle
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -150,7 +151,9 @@ class Fitted:
         return self._recommenders[user, item]
 
     def fold_in(self, interactions: Any) -> Fitted:
-        """A model that also knows the new users of these rows. Nothing else in it changes."""
+        """A model that has learnt the users of these rows. Nothing else in it changes."""
+        if self.target.task == "ranking" and isinstance(interactions, str | os.PathLike):
+            interactions = self.recommender().table_of(Path(interactions), self.recommender().user)
         return Fitted(fold_in(self, self.examples(self.source(interactions))), self.custom)
 
     def explain(self, X: Any, background: Any = None, label: Any = None) -> Explanation:
@@ -174,7 +177,8 @@ class Fitted:
         """The `Params` with which `score_sparse` on the encoded rows gives `decision_function`.
 
         The mean score of D draws is itself an FM's, with their factors side by side over √D. For an
-        ordinal target it is the latent score, less the mean of the cuts.
+        ordinal target it is the latent score, less the mean of the cuts. A ranker leaves out the
+        pairs within the query and within the item.
         """
         if self.config.model.name != "fm" or self.target.task == "multiclass":
             raise InputError("this needs a second-order FM (model.name = 'fm') with one output")
@@ -275,6 +279,8 @@ class Fitted:
     def _raw(self, x: Any) -> np.ndarray:
         if self._draws is not None:
             return self._draws.mean(x)
+        if self.target.task == "ranking":
+            return self.recommender().ranker_scores(x)
         scores = self._scorer(x).astype(np.float64)
         if self.record.normalized:
             scores = _normalized(self.params, x, scores)

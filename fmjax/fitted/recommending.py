@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from fmjax import metrics
@@ -24,6 +27,7 @@ from fmjax.errors import InputError
 from fmjax.executors.choice import available_cores
 from fmjax.rows import Rows
 
+_LOG = logging.getLogger("fmjax")
 FLOATS = 2**24  # of the queries' vectors, in memory at once
 Lists = tuple[np.ndarray, np.ndarray]  # (starts, each query's items in order)
 
@@ -42,12 +46,16 @@ class Recommender:
         if not isinstance(encoder, TableEncoder):
             raise InputError("recommending needs a model trained on a table of users and items")
         if known is None and (user is None or item is None):
-            raise InputError("name the model's user and item columns, with user= and item=")
+            raise InputError(
+                "name the columns with user= and item=, or --user-column and --item-column"
+            )
         inputs = Table(encoder.inputs, 0, lambda _: Column("", []), "the model")
         self.user = known.user if user is None else inputs.resolve(user)
         self.item = known.item if item is None else inputs.resolve(item)
         if self.item not in id_parts(encoder) or self.user == self.item:
-            raise InputError(f"the item column, {self.item}, must be a category that is not hashed")
+            raise InputError(
+                f"the item, {self.item}, must be an unhashed category; fit with item= set"
+            )
         self._encoder, self._part = encoder, id_parts(encoder)[self.item]
         self._item_columns = [self.item, *encoder.through(self.item)]
         self.context = [name for name in encoder.needed if name not in (self.user, self.item)]
@@ -80,6 +88,7 @@ class Recommender:
         queries = self._queries(users, context)
         items = self._catalogue if candidates is None else self._candidates(candidates)
         best, scores = self._top(queries, items, k, self._skipped(queries, items, exclude_seen))
+        self._note_unseen(queries, items)
         rows, found = np.nonzero(best >= 0)[0], best[best >= 0]
         shown = [
             name
@@ -94,7 +103,7 @@ class Recommender:
         """A frame of each item, `similar`, and the cosine of their vectors as `score`."""
         import pandas as pd
 
-        asked, catalogue = self._table(items, self.item), self._catalogue
+        asked, catalogue = self.table_of(items, self.item), self._catalogue
         at = self._positions(catalogue, asked[self.item])
         if (at < 0).any():
             raise InputError(f"the item {to_frame(asked)[self.item][np.argmin(at)]} is unknown")
@@ -157,7 +166,7 @@ class Recommender:
         totals = np.bincount(wanted // width, minlength=len(first))
         if not len(wanted):
             raise InputError("every pair to evaluate on was in training too")
-        popularity = np.bincount(self._seen[1], minlength=count).astype(np.float32)[:, None]
+        popularity = np.bincount(self.seen[1], minlength=count).astype(np.float32)[:, None]
         lists = {
             "metrics": self._top(queries, self._catalogue, k, skip)[0],
             "baseline": self._search(np.ones((len(first), 1)), popularity, k, skip)[0],
@@ -169,6 +178,16 @@ class Recommender:
             found[name] = metrics.ranking(hits[totals > 0], totals[totals > 0])
         unknown = {self.user: self._user_ids(table) < 0, self.item: at < 0}
         return found | {"unseen": {name: float(mask.mean()) for name, mask in unknown.items()}}
+
+    def _note_unseen(self, queries: Table, items: Table) -> None:
+        if _LOG.isEnabledFor(logging.INFO):
+            taken = self._columns_of(items)
+            unseen = self._encoder.only([c for c in self._encoder.columns if c not in taken])(
+                queries
+            ).unseen
+            unseen["candidates"] = int(np.sum(self.positions(items) < 0))
+            if listed := [f"{name} {count:,}" for name, count in unseen.items() if count]:
+                _LOG.info("with a value that training did not meet: %s", ", ".join(listed))
 
     def _top(self, queries: Table, items: Table, k: int, skip: Lists) -> tuple[Any, Any]:
         right, parts = self._item_side(items), []
@@ -191,7 +210,7 @@ class Recommender:
         for name in self.context:
             if name not in queries and name not in items:
                 raise InputError(f"the model uses the column {name}; give it as context")
-        own, vectors = self._pooled(self.query_rows(queries, items))
+        own, vectors = self.pooled(self.query_rows(queries, items))
         if self._model.target.task == "ranking":  # an unknown user is the average one
             vectors[self._user_ids(queries) < 0] += self._average_user
         return own + self._params.w0, np.column_stack([vectors, np.ones(len(own), np.float32)])
@@ -200,20 +219,38 @@ class Recommender:
         """[p, b]."""
         if items is self._catalogue and "_whole" in vars(self):
             return self._whole
-        own, vectors = self._pooled(self._encoder.only(self._columns_of(items))(items).x)
+        own, vectors = self.pooled(self._encoder.only(self._columns_of(items))(items).x)
         found = np.column_stack([vectors, own]).astype(np.float32)
         if items is self._catalogue:
             self._whole: np.ndarray = found
         return found
 
-    def _pooled(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    def pooled(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's own score, and the sum of its vectors. A ranker has no pairs within a side."""
         x = rows.to_sparse()
         used = np.unique(x.indices)  # so that few rows cost little, however large the tables
         x = type(x)(
             (x.data, used.searchsorted(x.indices), x.indptr), (len(rows), max(len(used), 1))
         )
         used = used if len(used) else np.zeros(1, int)
-        return pooled(x, self._params.w[used], self._params.v[used])
+        w, v = np.asarray(self._params.w[used]), np.asarray(self._params.v[used])
+        return (x @ w, x @ v) if self._model.target.task == "ranking" else pooled(x, w, v)
+
+    @cached_property
+    def of_item(self) -> np.ndarray:
+        """For each of the encoder's columns, whether it describes the item."""
+        return np.isin(self._encoder.columns, self._item_columns)
+
+    def ranker_scores(self, rows: Rows) -> np.ndarray:
+        """Of whole encoded rows."""
+        x, mask = (
+            1 if rows.values is None else rows.values,
+            self.of_item[self._encoder.fields[rows.ids]],
+        )
+        (a, q), (b, p) = (
+            self.pooled(replace(rows, values=np.float32(x * m))) for m in (~mask, mask)
+        )
+        return (a + b + np.sum(q * p, 1)).astype(np.float64)
 
     def _columns_of(self, items: Table) -> list[str]:
         return self._item_columns + [name for name in self.context if name in items]
@@ -221,14 +258,14 @@ class Recommender:
     def _skipped(self, queries: Table, items: Table, exclude: Any) -> Lists:
         users, starts, seen = np.full(len(queries), -1), np.zeros(1, np.int64), np.zeros(0, int)
         if exclude is True:
-            users, (starts, seen) = self._user_ids(queries), self._seen
+            users, (starts, seen) = self._user_ids(queries), self.seen
             seen = (
                 seen
                 if items is self._catalogue
                 else self._positions(items, self._catalogue[self.item])[seen]
             )
         elif exclude is not False and exclude is not None:
-            pairs = self._table(exclude, self.user)
+            pairs = self.table_of(exclude, self.user)
             levels, owners = pairs[self.user].levels()
             at, users = (
                 self._positions(items, pairs[self.item]),
@@ -240,7 +277,7 @@ class Recommender:
         return pair_lists(rows[found >= 0], found[found >= 0], len(users), len(items))
 
     @cached_property
-    def _seen(self) -> Lists:
+    def seen(self) -> Lists:
         """For each user's local id, the positions of their items in the catalogue."""
         known = self._model.record.catalogue
         if known is None or {known.user, known.item} != {self.user, self.item}:
@@ -274,13 +311,13 @@ class Recommender:
         return Table([self.item], len(column), lambda _: column, "the catalogue", text=True)
 
     def _candidates(self, candidates: Any) -> Table:
-        table = self._table(candidates, self.item)
+        table = self.table_of(candidates, self.item)
         return table.take(np.sort(np.unique(table[self.item].levels()[1], return_index=True)[1]))
 
     def _queries(self, users: Any, context: Any) -> Table:
-        table, rows = self._table(users, self.user), {}
+        table, rows = self.table_of(users, self.user), {}
         for name, value in (context or {}).items():
-            if str(name) not in self.context:
+            if str(name) not in self.context + self._encoder.through(self.user):
                 raise InputError(f"{name} is not among the model's context columns, {self.context}")
             rows[str(name)] = lambda v=value: Column("", [v], np.zeros(len(table), np.int32))
         return table.extended(rows)
@@ -298,13 +335,23 @@ class Recommender:
             return ids.astype("int64")
         return ids
 
-    def _table(self, given: Any, column: str) -> Table:
+    def table_of(self, given: Any, column: str) -> Table:
         """From a frame, a path, one id, or a list of ids."""
         if isinstance(given, os.PathLike):
-            given = read(given, Reading(encoding=self._model.config.data.encoding), [column], None)
+            reading = Reading(encoding=self._model.config.data.encoding)
+            path, given = given, read(given, reading, [column], None)
+            numbered = getattr(id_parts(self._encoder).get(column), "integer", False)
+            if len(getattr(given, "names", "")) == 1 and column not in given and not numbered:
+                given = read(
+                    path, msgspec.structs.replace(reading, header=False), (), None
+                )  # the first word is an id
         listed = isinstance(given, list) and given and isinstance(given[0], Mapping)
         if listed or isinstance(given, Table | Mapping) or hasattr(given, "columns"):
             table = as_table(given)
-            return table.renamed([column]) if table.positional and len(table.names) == 1 else table
+            if len(table.names) == 1 and (table.positional or table.text):
+                return table.renamed([column])
+            if len(table.names) == 2 and table.positional and column == self.user:
+                return table.renamed([self.user, self.item])
+            return table
         ids = [given] if np.isscalar(given) else given if hasattr(given, "dtype") else list(given)
         return Table([column], len(ids), lambda _: as_column(ids))

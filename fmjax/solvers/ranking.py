@@ -1,7 +1,10 @@
 """Ranking losses on the shared step. A batch is three blocks: queries, their items, and negatives.
 
-The negatives are shared by the whole batch, so their scores are one matrix product. A query's own
-score a is the same for every item, and drops out.
+The negatives are shared by the whole batch, so their scores are one matrix product.
+
+A ranker has only the pairs that join the query to the item. Those within the query are the same for
+every item, and cannot be learnt. Those within the item only restate its weight, and make the steps
+unstable.
 """
 
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fmjax.models.forms import dot, score_dense
+from fmjax.models.forms import dot
 from fmjax.models.interface import Tree, split
 from fmjax.rows import Batch
 from fmjax.solvers.descent import Descent, Exchange
@@ -39,7 +42,7 @@ class RankingDescent(Descent):
         shared, axes = split(self.model.tables, params)[0], type(params)(None, 0, 0)
 
         def sides(local: Tree, x: Array) -> tuple[Array, Array]:
-            return score_dense(local._replace(w0=0), x), jnp.sum(x[:, None] * local.v, 0)
+            return jnp.sum(x * local.w), jnp.sum(x[:, None] * local.v, 0)
 
         def objective(gathered: list[Tree]) -> Array:
             both = (
