@@ -32,6 +32,8 @@ class BadValue(Exception):
 def token(value: Any) -> str:
     """A value as a category's name. 7, 7.0 and "7" are one, "007" is another; "" is missing."""
     if isinstance(value, str):
+        if value.isascii() and value.isalnum():  # most ids, with nothing to tidy
+            return str(value)
         text = value.strip()
         if not text.isascii():
             text = unicodedata.normalize("NFC", text).replace("\u00a0", " ")

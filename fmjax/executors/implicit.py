@@ -49,10 +49,10 @@ class Side:
         self, own: np.ndarray, other: np.ndarray, weight: np.ndarray, steps: int, threads: int
     ) -> None:
         """Update `own` in place. `weight` is the other side's."""
-        from fmjax.kernels.implicit import solve_rows
+        from fmjax.kernels.implicit import solve_rows, weighted_gram
 
         gram, given = (
-            np.einsum("if,ig->fg", other * weight[:, None], other),
+            weighted_gram(other, weight),
             (self.weight, weight, self.l2),
         )
         starts = self._taken[0] + own.shape[1] * np.arange(len(own) + 1)

@@ -13,7 +13,7 @@ AHEAD = 12  # rows to prefetch
 F, U = np.float32, np.uint64  # unsigned positions spare each read a test for a negative index
 
 _conditional = numba.njit(conditional, inline="always", error_model="numpy")
-_kernel = numba.njit(
+kernel = numba.njit(
     cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"}
 )
 
@@ -29,7 +29,7 @@ def _prefetch(_: Any, address: Any) -> Any:
     return numba.void(numba.uint64), emit
 
 
-@_kernel
+@kernel
 def sums_and_scores(first: int, end: int, x: Any, w: Any, v: Any, q: Any, scores: Any) -> None:
     """Fill q, and the scores without the bias, for some of the CSR rows x."""
     (starts, ids, values), k = x, U(v.shape[1])
@@ -46,7 +46,7 @@ def sums_and_scores(first: int, end: int, x: Any, w: Any, v: Any, q: Any, scores
         scores[r] = score
 
 
-@_kernel
+@kernel
 def update_features(
     first: int, end: int, x: Any, root: Any, theta: Any, q: Any, e: Any, given: Any, scratch: Any
 ) -> None:
@@ -87,7 +87,7 @@ def update_features(
                 q[r, f] += value * change[f + U(1)]
 
 
-@_kernel
+@kernel
 def update_block(
     features: Any,
     x: Any,

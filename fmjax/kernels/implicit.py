@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 
-F, U = np.float32, np.uint64
+from fmjax.kernels.coordinates import F, U, kernel
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
+@kernel
 def solve_rows(
     rows: Any, taken: Any, own: Any, other: Any, gram: Any, given: Any, steps: int
 ) -> None:
@@ -33,12 +32,27 @@ def solve_rows(
                 s = (confidence[at] - a[u] * b[i]) * s - confidence[at] * F(step == 0)
                 for f in range(k):
                     product[f] += s * other[i, f]
-            if step == 0:
-                residual[:], length = 0, F(1)
-            else:
-                length = size / (np.sum(direction * product) + F(1e-30))
-                own[u] += length * direction
-            residual -= length * product
-            before, size = size, np.sum(residual * residual)
-            direction *= size / (before + F(1e-30)) if step else F(0)
-            direction += residual
+            curvature, before = F(1e-30), size
+            for f in range(k):
+                curvature += direction[f] * product[f]
+            length, size = size / curvature, F(0)
+            for f in range(k):
+                own[u, f] += length * direction[f]
+                residual[f] = residual[f] - length * product[f] if step else -product[f]
+                size += residual[f] * residual[f]
+            keep = size / (before + F(1e-30)) if step else F(0)
+            for f in range(k):
+                direction[f] = residual[f] + keep * direction[f]
+
+
+@kernel
+def weighted_gram(vectors: Any, weight: Any) -> Any:
+    """Σ weightᵢ vᵢvᵢᵀ. The BLAS would leave its threads spinning on the cores that ours need."""
+    k = U(vectors.shape[1])
+    gram = np.zeros((vectors.shape[1], vectors.shape[1]), F)
+    for i in range(len(vectors)):
+        for f in range(k):
+            scaled = weight[i] * vectors[i, f]
+            for g in range(k):
+                gram[f, g] += scaled * vectors[i, g]
+    return gram
