@@ -31,7 +31,7 @@ def case(group: str, name: str, ours: str, peer: str | None, **options: object) 
 SMALL, MEDIUM, LARGE = 1000, 100_000, 10_000_000
 CASES = [
     epoch("click log, rank 16", clicks()),
-    Case("epoch", "to the best test log loss", "converge", "xlearn_converge", clicks()),
+    Case("epoch", "to xLearn's best test log loss", "converge", "xlearn_converge", clicks()),
     *(epoch(f"rank {rank}", clicks(rank=rank)) for rank in (4, 10, 64)),
     epoch("rank 7, 100,000 rows", clicks(MEDIUM, rank=7)),
     epoch("real values", clicks(shape="valued")),

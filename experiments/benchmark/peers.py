@@ -63,7 +63,8 @@ def xlearn_converge(work: Workload) -> dict:
     runs = [_xlearn(work, "fm", True, True, k=16, epoch=4, lr=lr) for lr in (0.02, 0.05)]
     epochs = min((run["epochs"] for run in runs), key=lambda e: e[:, 2].min())
     best = epochs[:, 2].argmin()
-    return {"seconds": (best + 1) * xlearn_epoch(work)["seconds"], "log_loss": epochs[best, 2]}
+    seconds = (best + 1) * xlearn_epoch(work)["seconds"]
+    return {"seconds": seconds, "log_loss": epochs[best, 2], "peak_gb": None}
 
 
 def xlearn_parse(work: Workload) -> dict:

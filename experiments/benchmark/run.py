@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 
 from cases import CASES, Case
+from page import HEAD, row, write_page
 from workloads import Workload
 
 HERE = Path(__file__).parent
@@ -46,26 +47,6 @@ def measure(case: Case, args: argparse.Namespace) -> dict:
     return found
 
 
-def duration(seconds: float) -> str:
-    unit, size = next((u for u in [("s", 1), ("ms", 1e-3)] if seconds >= u[1]), ("µs", 1e-6))
-    return f"{seconds / size:.3g} {unit}"
-
-
-def row(found: dict) -> str:
-    def cell(side: dict) -> str:
-        rest = [f"cold {duration(side['cold'])}"] if "cold" in side else []
-        rest += [f"{side['peak_gb']:.2f} GB"] if side.get("peak_gb") else []
-        known = ("seconds", "cold", "peak_gb")
-        rest += [f"{k.replace('_', ' ')} {v:.4g}" for k, v in side.items() if k not in known]
-        return duration(side["seconds"]) + f" ({', '.join(rest)})" * bool(rest)
-
-    ours, peer = found["ours"], found.get("peer")
-    cells = [found["group"], found["name"], cell(ours), "", "", ""]
-    if peer:
-        cells[3:] = found["peer_job"], cell(peer), f"{peer['seconds'] / ours['seconds']:.1f}×"
-    return f"| {' | '.join(cells)} |"
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("patterns", nargs="*", default=[""], help="of 'group: name'")
@@ -79,10 +60,11 @@ if __name__ == "__main__":
         shutil.copy(args.clicks, Workload(args.folder, "clicks", 1_000_000).path)
     saved = args.folder / "results.json"
     results = json.loads(saved.read_text()) if saved.exists() else {}
-    print("| | Case | fmjax | Peer | Its time | Ratio |\n|---|---|---|---|---|---|")
+    print(HEAD)
     for case in CASES:
         key = f"{case.group}: {case.name}"
         if any(re.search(pattern, key) for pattern in args.patterns):
             results[key] = measure(case, args)
             saved.write_text(json.dumps(results, indent=1))
             print(row(results[key]), flush=True)
+    write_page(results, args.folder)

@@ -172,7 +172,9 @@ class FusedTrainer:
         jax.tree.map(np.copyto, self._live.penalty, penalty)
 
     def state(self) -> State:
-        return jax.device_put(self.export(), may_alias=True)
+        """Only the parameters are copied: the rest stays as views of the buffers, now idle."""
+        owner: Any = np.zeros(self._model.features(self._live.params), np.int32)
+        return self._live._replace(params=self.params(), owner=owner)
 
     def snapshot(self, features: np.ndarray) -> Callable[[], None]:
         return self._step.snapshot(features)
