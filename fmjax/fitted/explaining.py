@@ -56,7 +56,7 @@ class Explanation:
         self._paired, self._within = 1 - np.eye(len(self.columns), dtype=np.float32), _within(model)
         if not self._within:
             of_item = model.recommender().of_item
-            self._paired = np.float32(of_item[:, None] != of_item[None])
+            self._paired = (of_item[:, None] != of_item[None]).astype(np.float32)
         pairs = np.sum(self._vectors * (self._paired @ self._vectors.astype(float))) / 2
         self.base = float(self._params.w0 + self._own.sum(dtype=float) + pairs)
 

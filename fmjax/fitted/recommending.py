@@ -248,7 +248,7 @@ class Recommender:
             self.of_item[self._encoder.fields[rows.ids]],
         )
         (a, q), (b, p) = (
-            self.pooled(replace(rows, values=np.float32(x * m))) for m in (~mask, mask)
+            self.pooled(replace(rows, values=np.asarray(x * m, np.float32))) for m in (~mask, mask)
         )
         return (a + b + np.sum(q * p, 1)).astype(np.float64)
 
