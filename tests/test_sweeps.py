@@ -113,3 +113,8 @@ def test_a_random_search_is_seeded_and_keeps_to_its_ranges():
     for bad, message in [({"rnak": [1]}, "unknown key"), ({"seed": [1, 2]}, "sweep.seeds")]:
         with pytest.raises(fmjax.InputError, match=message):
             trials(load_config({"sweep": {"space": bad}}))
+
+
+def test_a_model_that_cannot_stream_says_so_in_a_sweep_too(bench):
+    message = bench("sweep s.toml stream=true model.name=poly2", fails=True)
+    assert "data.stream cannot be used with poly2" in message

@@ -21,6 +21,7 @@ from fmjax.experiment.jobs import Job, Run, job_of, load_job, solve
 from fmjax.experiment.running import split_custom, write_run
 from fmjax.experiment.search import trials
 from fmjax.experiment.settings import ConfigLike, load_config, plain, to_toml
+from fmjax.experiment.streaming import streams
 from fmjax.files import StrPath, atomic
 from fmjax.markup import printable
 from fmjax.metrics import RANKING
@@ -159,7 +160,9 @@ class _Runner:
 
     def _prepared(self, config: Config, fold: int | None) -> Job:
         config = self._selectable(config)
-        return self._problem(config.data, config.train.early_stopping, config.train.solver, fold)
+        streamed = streams(config)  # it depends on the model and the solver, not only on the data
+        data = replace(config.data, stream=streamed)
+        return self._problem(data, config.train.early_stopping, config.train.solver, fold)
 
     def _prepare(self, data: DataConfig, stops: bool, solver: str, fold: int | None) -> Job:
         config = load_config(Config(data=data), {"early_stopping": stops, "solver": solver})
