@@ -11,6 +11,7 @@ import platform
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import partialmethod
 from typing import Any
 
@@ -82,7 +83,8 @@ class Column:
 
     def prefetch(self, index: Int | int, locality: int = 3) -> None:
         """Ask for a row, into the first cache (locality 3) or the second (2). It cannot fault."""
-        straddles = bool(self.stride % LINE and LINE % self.stride and self.shape)
+        latest = LINE - math.gcd(self.stride, LINE)  # where in a line a row may begin
+        straddles = latest + (self.bytes - 1) % LINE >= LINE
         for offset in [*range(0, self.bytes, LINE)] + [self.bytes - 1] * straddles:
             flags = I32(0), I32(locality), I32(1)
             call(self.b, "llvm.prefetch.p0", VOID, self.address(index, offset), *flags)
@@ -118,10 +120,13 @@ class Integers(Column):
 
 
 class Table:
-    """A pytree of columns. Indexing it reads or writes a pytree of vectors."""
+    """A pytree of columns. Indexing it reads or writes a pytree of vectors.
 
-    def __init__(self, columns: Tree) -> None:
-        self.columns = columns
+    If they lie side by side, `record` is a column of their whole rows.
+    """
+
+    def __init__(self, columns: Tree, record: Column | None = None) -> None:
+        self.columns, self.record = columns, record
 
     def __getitem__(self, index: Int | int) -> Tree:
         return jax.tree.map(lambda column: column.load(index), self.columns)
@@ -130,7 +135,7 @@ class Table:
         jax.tree.map(lambda column, row: column.store(index, row), self.columns, rows)
 
     def prefetch(self, index: Int, locality: int = 3) -> None:
-        for column in jax.tree.leaves(self.columns):
+        for column in jax.tree.leaves(self.record or self.columns):
             column.prefetch(index, locality)
 
 
@@ -184,11 +189,20 @@ class Kernel:
     def table(self, name: str, like: Tree, padded: bool = False, strided: bool = False) -> Table:
         """Contiguous, unless `strided` or `padded`, which promises room for a row's spare lanes."""
         self._names.append(name)
-        return Table(
-            jax.tree.map(
-                lambda a: Column(self.b, self._argument(POINTER), a, padded, strided), like
-            )
+        columns = jax.tree.map(
+            lambda a: Column(self.b, self._argument(POINTER), a, padded, strided), like
         )
+        return Table(columns)
+
+    def records(self, name: str, like: Tree) -> Table:
+        """Padded tables from `layout.interleave`. One pointer serves them all."""
+        table = self.table(name, like, padded=True)
+        columns, places = jax.tree.leaves(table.columns), list(map(address, jax.tree.leaves(like)))
+        record = copy(columns[np.argmin(places)])
+        for column, place in zip(columns, places, strict=True):
+            column.base = record.address(0, place - min(places))
+            record.bytes = max(record.bytes, place - min(places) + column.bytes)
+        return Table(table.columns, record)
 
     def apply(self, function: Callable[..., Any], *args: Tree) -> Tree:
         """Emit a JAX function of pytrees of vectors."""

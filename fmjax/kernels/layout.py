@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from fmjax.errors import Unsupported
-from fmjax.kernels.builder import LINE, Int, Kernel, Tree
+from fmjax.kernels.builder import Int, Kernel, Tree
 from fmjax.kernels.vectors import lanes, vector_type
 from fmjax.rows import Rows, aligned
 
@@ -16,27 +16,26 @@ ENTRIES_PER_PART = 3  # of a row, at least; or exchanging the sums costs more th
 UPDATE_COST = 12  # of one distinct feature in a batch, in entries
 
 
-def interleave(rows: int, like: Tree) -> tuple[Tree, list[np.ndarray]]:
-    """A padded table for each leaf of `like`, laid out so that a row spans few cache lines.
+def interleave(rows: int, like: Tree) -> tuple[Tree, np.ndarray]:
+    """A padded table for each leaf of `like`, side by side, so that a row is one run of memory.
 
-    Returns the tables, and the [rows, width] blocks of memory that they are views of.
+    Returns the tables, and the [rows, width] block that they are views of.
     """
     leaves, structure = jax.tree.flatten(like)
     if any(leaf.dtype not in (np.float32, np.int32) for leaf in leaves):
         raise Unsupported("only float32 and int32 state can be fused")
     widths = [vector_type(leaf.shape, leaf.dtype).count for leaf in leaves]
+    total = max(sum(widths), 1)
+    # Half a cache line of padding at most: that adds no line to those that a row spans.
+    block = aligned((rows, lanes(total) if total <= 16 else -(-total // 8) * 8))
     views: list[Any] = [None] * len(leaves)
-    blocks = []
-    for wide in (True, False):  # the scalars stand apart, or they would take a line a row
-        if group := [i for i, width in enumerate(widths) if (width >= LINE // 4) == wide]:
-            blocks.append(aligned((rows, lanes(sum(widths[i] for i in group)))))
-        at = 0
-        for i in sorted(group, key=lambda i: -widths[i]):
-            block, row = blocks[-1], np.empty(leaves[i].shape, leaves[i].dtype)
-            strides = 4 * block.shape[1], *row.strides
-            views[i] = np.ndarray((rows, *row.shape), row.dtype, block.data, 4 * at, strides)
-            at += widths[i]
-    return jax.tree.unflatten(structure, views), blocks
+    at = 0
+    for i in sorted(range(len(leaves)), key=lambda i: -widths[i]):
+        row = np.empty(leaves[i].shape, leaves[i].dtype)
+        strides = 4 * block.shape[1], *row.strides
+        views[i] = np.ndarray((rows, *row.shape), row.dtype, block.data, 4 * at, strides)
+        at += widths[i]
+    return jax.tree.unflatten(structure, views), block
 
 
 def records(rows: int, like: Tree) -> Tree:

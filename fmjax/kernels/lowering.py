@@ -37,6 +37,20 @@ def _compare(relation: str, b: ir.IRBuilder, x: Any, y: Any) -> Any:
     return (b.fcmp_unordered if relation == "!=" else b.fcmp_ordered)(relation, x, y)
 
 
+def _sum(negate: bool, b: ir.IRBuilder, x: Any, y: Any) -> Any:
+    """x ± y. A product in it is fused here, and not by LLVM, so every kernel rounds alike."""
+    if x.type.element != F32:
+        return _by_type(None, "sub" if negate else "add")(b, x, y)
+    if getattr(y, "opname", None) == "fmul":
+        first, second = y.operands
+        return intrinsic(b, "fmuladd", b.fneg(first) if negate else first, second, x)
+    return b.fsub(x, y) if negate else b.fadd(x, y)
+
+
+def _add(b: ir.IRBuilder, x: Any, y: Any) -> Any:
+    return _sum(False, b, y, x) if getattr(x, "opname", None) == "fmul" else _sum(False, b, x, y)
+
+
 def _extreme(relation: str, b: ir.IRBuilder, x: Any, y: Any) -> Any:
     return b.select(b.or_(_compare(relation, b, x, y), _compare("!=", b, x, x)), x, y)
 
@@ -49,9 +63,9 @@ def _libm(name: str, b: ir.IRBuilder, x: Any) -> Any:
 
 
 ELEMENTWISE: dict[str, Emit] = {
-    "add": _by_type("fadd", "add"),
-    "add_any": _by_type("fadd", "add"),
-    "sub": _by_type("fsub", "sub"),
+    "add": _add,
+    "add_any": _add,
+    "sub": partial(_sum, True),
     "mul": _by_type("fmul", "mul"),
     "div": _by_type("fdiv"),
     "neg": _by_type("fneg", "neg"),

@@ -55,7 +55,7 @@ class Skeleton:
         self.losses = k.table("losses", given["example_losses"])
         self.batch_size, self.max_examples = k.integer("batch_size"), k.integer("max_examples")
         self.labels = k.table("labels", given["labels"])
-        self.rows = k.table("rows", given["rows"], padded=True)
+        self.rows = k.records("rows", given["rows"])
         self.shared = k.table("shared", given["shared"], padded=True)
         self.slot_of = k.integers("slot_of", given["slot_of"])
         lines = sum(column.bytes for column in jax.tree.leaves(self.rows.columns)) // LINE

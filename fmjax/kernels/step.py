@@ -121,12 +121,11 @@ class FusedStep:
 
     def snapshot(self, features: np.ndarray) -> Callable[[], None]:
         """Copy the shared arrays and the rows of `features`, and return what restores them."""
-        shared = [block.copy() for block in self._shared_memory]
-        rows = [block.take(features, axis=0) for block in self._memory]
+        shared = self._shared_memory.copy()
+        rows = self._memory.take(features, axis=0)
 
         def restore() -> None:
-            jax.tree.map(np.copyto, self._shared_memory, shared)
-            for block, saved in zip(self._memory, rows, strict=True):
-                block[features] = saved
+            self._shared_memory[...] = shared
+            self._memory[features] = rows
 
         return restore
