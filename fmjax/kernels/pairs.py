@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fmjax.errors import InputError
-from fmjax.kernels.builder import Column, Int, Kernel, Variable
+from fmjax.kernels.builder import LINE, Column, Int, Kernel, Variable
 from fmjax.kernels.layout import Entries
 from fmjax.kernels.vectors import Vector
 from fmjax.rows import Rows, column_ranges
@@ -49,21 +49,33 @@ class PairLoops:
             raise InputError(f"the rows have {needed} fields, and the model has {count}")
         return fields
 
-    def prefetch(self, row: Int) -> None:
-        with self.k.loop(*self._span(row)) as entry:
-            self.table.prefetch(self.data.ids[entry], locality=2)
+    def prefetch(self, first: Int, end: Int, fields: tuple[Int, Int] | None = None) -> None:
+        """The blocks of some entries; only those for a range of `fields`, if they go by place."""
+        with self.k.loop(first, end) as entry:
+            feature = self.data.ids[entry]
+            if fields is None or self.fields is not None:
+                self.table.prefetch(feature, locality=2)
+            else:
+                row = blocks(self.table, feature)
+                step = max(LINE // row.bytes, 1)
+                with self.k.loop(fields[0], fields[1] + (step - 1), step) as field:
+                    row.prefetch(field, locality=2)
 
-    def score(self, row: Int) -> Vector:
-        """Σ_{i<j} xᵢxⱼ value(block of i for j's field, block of j for i's field)."""
-        k, (start, end) = self.k, self._span(row)
+    def score(self, row: Int, following: Int) -> Vector:
+        """Σ_{i<j} xᵢxⱼ value(block of i for j's field, block of j for i's field).
+
+        Meanwhile it prefetches the row `following`.
+        """
+        k = self.k
+        start, end = self.span(row)
+        next_start, next_end = self.span(following)
         zero = k.zeros(blocks(self.table, 0))
         total = Variable(k, zero)
         with k.loop(start, end) as i:
-            own, field, inner = (
-                blocks(self.table, self.data.ids[i]),
-                self._field(start, i),
-                Variable(k, zero),
-            )
+            ahead = i - start + next_start
+            self.prefetch(ahead, (ahead + 1).at_most(next_end))
+            own, field = blocks(self.table, self.data.ids[i]), self._field(start, i)
+            inner = Variable(k, zero)
             with k.loop(i + 1, end) as j:
                 terms = k.apply(self.f.value, *self._pair(own, field, start, j))
                 inner.set(k.add(inner.get(), terms, self._value(j)))
@@ -72,7 +84,7 @@ class PairLoops:
 
     def add_gradient(self, row: Int, i: Int, slope: Vector, gradient: Column) -> None:
         """Add the gradient of entry i's blocks, times the loss's `slope`, to the blocks given."""
-        k, (start, end) = self.k, self._span(row)
+        k, (start, end) = self.k, self.span(row)
         own, field = blocks(self.table, self.data.ids[i]), self._field(start, i)
         outer = k.apply(_times, slope, self._value(i))
 
@@ -93,7 +105,7 @@ class PairLoops:
     def _pair(self, own: Column, field: Int, start: Int, j: Int) -> tuple[Vector, Vector]:
         return own.load(self._field(start, j)), blocks(self.table, self.data.ids[j]).load(field)
 
-    def _span(self, row: Int) -> tuple[Int, Int]:
+    def span(self, row: Int) -> tuple[Int, Int]:
         return self.data.start(row, 0), self.data.start(row, self.data.count)
 
     def _field(self, start: Int, entry: Int) -> Int:
@@ -103,11 +115,12 @@ class PairLoops:
         return None if self.data.values is None else self.data.values.load(entry)
 
 
-def blocks(table: Column, row: Int | int) -> Column:
-    """One row of a table, as a column of its blocks."""
+def blocks(table: Column, row: Int | int, count: int | None = None) -> Column:
+    """One row of a table, as a column of its blocks, or of `count` of them at a time."""
     view = copy(table)
-    view.base, view.shape, view.padded = table.address(row), table.shape[1:], False
-    view.bytes = view.stride = table.bytes // table.shape[0]
+    view.base, view.padded = table.address(row), False
+    view.shape = table.shape[1:] if count is None else (count, *table.shape[1:])
+    view.bytes = view.stride = table.bytes // table.shape[0] * (count or 1)
     return view
 
 

@@ -86,5 +86,7 @@ class FusedScore:
                 value = data.values and data.values.load(entry)
                 sums.set(k.add(sums.get(), k.apply(f.term, table[data.ids[entry]], value)))
             score = k.apply(f.head, shared[0], sums.get())
-            scores[row] = k.add(score, pairs.score(row)) if pairs else score
+            if pairs:
+                score = k.add(score, pairs.score(row, (row + 1).at_most(length - 1)))
+            scores[row] = score
         return k.finish(), shape

@@ -16,7 +16,7 @@ import numpy as np
 
 from fmjax.kernels import layout, threads
 from fmjax.kernels.builder import LINE, Int, Kernel, Tree, Variable
-from fmjax.kernels.pairs import PairArithmetic, PairLoops, blocks
+from fmjax.kernels.pairs import PairArithmetic
 from fmjax.kernels.vectors import Vector
 from fmjax.rows import Rows
 
@@ -228,55 +228,10 @@ class Skeleton:
         with k.loop(1, slots) as slot:
             self.rows.prefetch(self.slot_id[slot + self.slots_ahead])
             feature = self.slot_id[slot]
-            row = k.apply(self.f.update_row, shared, self.rows[feature], *self.gradient(slot))
-            self.rows[feature], self.slot_of[feature] = row, 0
-
-    def gradient(self, slot: Int) -> tuple[Tree, ...]:
-        return (self.terms[slot],)
-
-
-class PairSkeleton(Skeleton):
-    """Adds the pairs. Their loops read every thread's rows, so updates wait at one more barrier."""
-
-    def __init__(self, f: Arithmetic, given: dict[str, Any], *more: Any) -> None:
-        super().__init__(f, given, *more)
-        assert f.pairs is not None
-        k = self.k
-        self.pairs = PairLoops(k, f.pairs, self.data, self.rows.columns, given["entry_fields"])
-        self.of_blocks = k.table("block_gradients", given["block_gradients"], padded=True).columns
-        self.of_blocks.base = self.of_blocks.address(k.thread * k.integer("max_slots"))
-
-    def prefetch_term(self, feature: Int) -> None:
-        for column in jax.tree.leaves(self.rows.columns):
-            if not column.shape:
-                column.prefetch(feature, locality=2)
-
-    def score(self, shared: Tree, sums: Tree, position: Int) -> Vector:
-        self.pairs.prefetch(self.example(position + 1))
-        self.data.prefetch(self.example(position + 4))
-        pooled = super().score(shared, sums, position)
-        return self.k.add(pooled, self.pairs.score(self.example(position)))
-
-    def update_rows(self, shared: Tree, first: Int, examples: Int, slots: Int) -> None:
-        k, own = self.k, self.own_parts
-        with k.loop(0, examples) as i:
-            row, begin, slope = self.example(first + i), self.ends[i * own], self.scores[i]
-            self.pairs.prefetch(self.example(first + i + 1))
-            self.data.prefetch(self.example(first + i + 4))
-            shift = self.data.start(row, k.thread * own) - begin
-            with k.loop(begin, self.ends[(i + 1) * own]) as entry:
-                self.of_blocks.prefetch(self.entry_slot[entry + 2])
-                gradient = blocks(self.of_blocks, self.entry_slot[entry])
-                self.pairs.add_gradient(row, entry + shift, slope, gradient)
-        self.barrier.wait()
-        super().update_rows(shared, first, examples, slots)
-
-    def gradient(self, slot: Int) -> tuple[Tree, ...]:
-        """It is left as zeros for the next batch."""
-        self.of_blocks.prefetch(slot + 2)
-        found = self.of_blocks.load(slot)
-        self.of_blocks.store(slot, self.k.zeros(found))
-        return self.terms[slot], found
+            self.rows[feature] = k.apply(
+                self.f.update_row, shared, self.rows[feature], self.terms[slot]
+            )
+            self.slot_of[feature] = 0
 
 
 def _with_weight(y: Any, weight: Any) -> tuple[Any, Any]:

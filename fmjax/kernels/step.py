@@ -9,13 +9,13 @@ import numpy as np
 from fmjax.kernels import layout, threads
 from fmjax.kernels.builder import Tree
 from fmjax.kernels.lowering import trace
+from fmjax.kernels.pair_skeleton import PairSkeleton
 from fmjax.kernels.pairs import PairLoops
 from fmjax.kernels.skeleton import (
     BLOCK,
     ENTRIES_AHEAD,
     SLOTS_AHEAD,
     Arithmetic,
-    PairSkeleton,
     Skeleton,
     round_up,
 )
