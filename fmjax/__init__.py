@@ -24,7 +24,7 @@ _HOMES = {
     "executors.sweeps": "sweep_data",
     "blocks": "Block Blocked",
     "solvers.ftrl": "ftrl",
-    "executors.choice": "Scorer",
+    "executors.scoring": "Scorer",
     "data.bundled": "load_dataset",
     "fitted.model": "Fitted",
     "fitted.loading": "load",

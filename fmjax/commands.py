@@ -17,12 +17,12 @@ from fmjax.data.sampling import join_sources
 from fmjax.data.sources import Source
 from fmjax.data.table import Table
 from fmjax.errors import InputError
-from fmjax.experiment import folders
+from fmjax.experiment import folders, printing
 from fmjax.experiment.output import output_file, to_csv, write_bytes, write_csv, write_frame
 from fmjax.experiment.settings import full_key, load_config, parse_overrides
 from fmjax.files import atomic, cache_folder
 from fmjax.fitted.model import Fitted
-from fmjax.training import printing
+from fmjax.markup import format_table, printable
 
 
 def set_up() -> None:
@@ -62,13 +62,11 @@ def compare_command(args: Namespace) -> None:
     from fmjax.experiment.comparing import read_records, summarise, to_latex
 
     summary = summarise(read_records(args.folders))
-    style = (
-        args.format or {".tex": "latex"}.get(args.output.suffix, "csv")
-        if args.output
-        else args.format
-    )
+    style = args.format
+    if style is None and args.output:
+        style = "latex" if args.output.suffix == ".tex" else "csv"
     if style in (None, "table"):
-        write_bytes(printing.format_table(summary.cells()).encode() + b"\n", args.output)
+        write_bytes(format_table(summary.cells()).encode() + b"\n", args.output)
     else:
         write_bytes(
             to_csv(summary.columns()) if style == "csv" else to_latex(summary).encode(), args.output
@@ -252,7 +250,7 @@ def import_command(args: Namespace) -> None:
     options = {key: getattr(args, key) for key in ("link", "normalized", "field_sizes", "clip")}
     model = fmjax.import_model(args.file, args.format, **options)
     model.save(args.output)
-    print(printing.printable(f"saved {model!r} as {args.output}"))
+    print(printable(f"saved {model!r} as {args.output}"))
 
 
 def export_command(args: Namespace) -> None:
@@ -267,4 +265,4 @@ def export_command(args: Namespace) -> None:
         write_csv({"id": np.arange(len(names)), "feature": names}, args.features)
     link = "identity" if model.target.task == "regression" else model.record.link
     sizes = f", field sizes {torchfm_field_sizes(model)}" if args.format == "torchfm" else ""
-    print(printing.printable(f"saved {args.output}; it does not record: link {link}{sizes}"))
+    print(printable(f"saved {args.output}; it does not record: link {link}{sizes}"))

@@ -172,6 +172,11 @@ def convert(values: Any, kind: type[S], source: str = "") -> S:
         raise InputError(f"{place}: {message[0].lower()}{message[1:]}") from None
 
 
+def changed(settings: TrainConfig, keys: list[str]) -> list[str]:
+    """Those of the keys that are not at their defaults."""
+    return [key for key in keys if getattr(settings, key) != getattr(TrainConfig(), key)]
+
+
 def _options(info: Any) -> tuple[Any, ...]:
     return getattr(info, "types", (info,))
 

@@ -32,3 +32,10 @@ def latex(value: Any) -> str:
     return re.sub(
         r"[\\~^±<>\[\]&%$#_{}]", lambda m: _LATEX.get(m[0], "\\" + m[0]), printable(value)
     )
+
+
+def format_table(rows: Iterable[Sequence[Any]]) -> str:
+    """Plain text, in aligned columns."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -5,7 +5,6 @@ JAX clamps, wraps or truncates a bad id without a word, so every `Rows` is check
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fmjax.arrays import finite_floats
 from fmjax.errors import InputError
 
 MAX_FEATURES = 2**31 - 1
@@ -149,9 +149,14 @@ class Rows:
             return np.broadcast_to(self.ids.shape[1], len(self))
         return np.diff(self.starts)
 
+    @property
+    def flat_values(self) -> np.ndarray:
+        """The value of each entry, written out even if all are ones."""
+        return np.ones(self.ids.size, np.float32) if self.values is None else self.values.ravel()
+
     def padded(self, width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """(ids, values), both [rows, width] and padded with value 0, for `score_sparse`."""
-        x = np.ones(self.ids.shape, np.float32) if self.values is None else self.values
+        x = self.flat_values.reshape(self.ids.shape)
         if self.starts is None:
             return self.ids, x
         lengths = self.lengths
@@ -164,9 +169,9 @@ class Rows:
         """The same rows as a SciPy CSR array of its own memory."""
         from scipy.sparse import csr_array  # SciPy comes with JAX
 
-        x = np.ones(self.ids.size, np.float32) if self.values is None else self.values.ravel()
         starts = np.append(0, np.cumsum(self.lengths))
-        csr = csr_array((x, self.ids.ravel(), starts), shape=(len(self), self.features), copy=True)
+        arrays = self.flat_values, self.ids.ravel(), starts
+        csr = csr_array(arrays, shape=(len(self), self.features), copy=True)
         csr.sum_duplicates()
         csr.eliminate_zeros()
         return csr
@@ -206,6 +211,23 @@ class Dataset(NamedTuple):
     y: np.ndarray
     weight: np.ndarray | None = None
 
+    @property
+    def weights(self) -> np.ndarray:
+        """`weight`, written out even if all are ones."""
+        return np.ones(len(self.y), np.float32) if self.weight is None else self.weight
+
+    def take(self, rows: np.ndarray | slice) -> Dataset:
+        weight = None if self.weight is None else self.weight[rows]
+        return Dataset(self.x[rows], self.y[rows], weight)
+
+
+def as_rows(x: Rows | np.ndarray) -> Rows:
+    return x if isinstance(x, Rows) else Rows.from_dense(x)
+
+
+def entry_count(x: Rows | np.ndarray) -> int:
+    return (x.ids if isinstance(x, Rows) else x).size
+
 
 def checked_input(x: Any, features: int) -> Rows | np.ndarray:
     """`Rows`, a SciPy sparse matrix or a dense matrix, checked against a model's size."""
@@ -220,34 +242,6 @@ def checked_input(x: Any, features: int) -> Rows | np.ndarray:
         hint = "" if isinstance(x, Rows) else "; if these are ids, use fmjax.Rows.from_ids"
         raise InputError(f"the data has {found} features and the model has {features}{hint}")
     return x
-
-
-def finite_floats(array: ArrayLike, name: str, starts: np.ndarray | None = None) -> np.ndarray:
-    """`array` as contiguous float32, or an error with the position of its first bad number."""
-    try:
-        with np.errstate(over="ignore"):
-            floats = np.ascontiguousarray(array, np.float32)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be numbers: {error}") from None
-    if floats.size and not (np.isfinite(floats.min()) and np.isfinite(floats.max())):
-        at = np.argwhere(~np.isfinite(floats))[0]
-        row = at[0] if starts is None else np.searchsorted(starts, at[0], "right") - 1
-        place = f"row {row}" + (f", column {at[1]}" if len(at) > 1 else "")
-        raise InputError(f"{name}, {place}: {np.asarray(array)[*at]} is not a finite float32")
-    return floats
-
-
-def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
-    """Zeros that start on a cache line, which suits the kernels and lets JAX share them."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
-def aligned_copy(array: np.ndarray) -> np.ndarray:
-    out = aligned(array.shape, array.dtype)
-    out[...] = array
-    return out
 
 
 def column_ranges(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

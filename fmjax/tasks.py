@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from fmjax import losses, metrics
+from fmjax.arrays import finite_floats
 from fmjax.errors import InputError
-from fmjax.rows import Dataset, checked_input, finite_floats
+from fmjax.rows import Dataset, checked_input
 
 
 class Task(NamedTuple):

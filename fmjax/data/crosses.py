@@ -3,7 +3,7 @@
 import numpy as np
 
 from fmjax.errors import InputError
-from fmjax.rows import Rows
+from fmjax.rows import Rows, as_rows
 
 MAX_BUCKETS = 2**22  # by default
 MAX_PAIRS = 500_000_000
@@ -11,14 +11,14 @@ MAX_PAIRS = 500_000_000
 
 def default_buckets(x: Rows | np.ndarray) -> int:
     """Many more than there are pairs, so that few collide."""
-    rows = _as_rows(x)
+    rows = as_rows(x)
     pairs = min(_pair_counts(rows).sum(), rows.features**2 // 2)
     return min(1 << int(16 * pairs + 1).bit_length(), MAX_BUCKETS)
 
 
 def with_crosses(x: Rows | np.ndarray, buckets: int) -> Rows:
     """Each row, and xᵢxⱼ for each of its pairs in one of `buckets` features after its own."""
-    rows = Rows.from_sparse(_as_rows(x).to_sparse())  # without padding
+    rows = Rows.from_sparse(as_rows(x).to_sparse())  # without padding
     lengths, pairs = rows.lengths, _pair_counts(rows)
     if pairs.sum() > MAX_PAIRS:
         raise InputError(f"poly2 would hold {pairs.sum():,} pairs; the limit is {MAX_PAIRS:,}")
@@ -35,10 +35,6 @@ def with_crosses(x: Rows | np.ndarray, buckets: int) -> Rows:
             ids[at] = np.hstack([own, (rows.features + mixed % buckets).astype(np.int32)])
             values[at] = np.hstack([x, x[:, i] * x[:, j]])
     return Rows.from_ragged(ids, values, starts, features=rows.features + buckets)
-
-
-def _as_rows(x: Rows | np.ndarray) -> Rows:
-    return x if isinstance(x, Rows) else Rows.from_dense(x)
 
 
 def _pair_counts(rows: Rows) -> np.ndarray:

@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from fmjax.arrays import finite_floats
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.relational import encode_blocked
 from fmjax.data.sources import Source
 from fmjax.data.sparse import Encoded, Sparse, SparseEncoder
 from fmjax.data.table import Table
 from fmjax.errors import InputError
-from fmjax.rows import Rows, finite_floats
+from fmjax.rows import Rows
 
 Encoder = TableEncoder | SparseEncoder
 

@@ -64,9 +64,7 @@ def _sparse(sources: Sequence[Any]) -> Sparse:
     labels = _columns([source.labels for source in sources])
     rows = [source.rows for source in sources]
     ids = np.concatenate([r.ids.ravel() for r in rows])
-    values = np.concatenate(
-        [np.ones(r.ids.size, "f4") if r.values is None else r.values.ravel() for r in rows]
-    )
+    values = np.concatenate([r.flat_values for r in rows])
     starts = np.append(0, np.cumsum(np.concatenate([r.lengths for r in rows])))
     joined = Rows.from_ragged(ids, values, starts, features=max(r.features for r in rows))
     if all(r.fields is not None for r in rows):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fmjax.errors import InputError
-from fmjax.rows import Dataset, Rows
+from fmjax.rows import Dataset, Rows, as_rows
 
 ENTRIES_PER_SHARD = 2**23
 _TYPES = {
@@ -27,8 +27,8 @@ class ShardWriter:
         folder.mkdir(parents=True, exist_ok=True)
 
     def add(self, data: Dataset) -> None:
-        x = data.x if isinstance(data.x, Rows) else Rows.from_dense(data.x)
-        weight = np.ones(len(x), np.float32) if data.weight is None else data.weight
+        x = as_rows(data.x)
+        weight = data.weights
         self._counts += x.counts(data.weight)
         self._weight += float(weight.sum(dtype=np.float64))
         if x.values is not None and not self._valued:  # all values so far were 1, and unwritten
@@ -46,7 +46,7 @@ class ShardWriter:
                 "weight": weight[rows],
             }
             if self._valued:
-                arrays["values"] = np.ones(part.ids.size) if part.values is None else part.values
+                arrays["values"] = part.flat_values
             for name, array in arrays.items():
                 self._append(shard, name, array)
             self._sizes[shard] += len(rows)

@@ -15,7 +15,7 @@ from fmjax.data.sparse import Sparse
 from fmjax.data.streams import open_bytes, open_text
 from fmjax.data.table import Column
 from fmjax.errors import InputError
-from fmjax.executors.choice import available_cores
+from fmjax.machine import available_cores
 from fmjax.rows import MAX_FEATURES, Rows
 
 BLOCK = 2**21  # bytes scanned at a time

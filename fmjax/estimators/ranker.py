@@ -61,7 +61,7 @@ class FMRanker(Shell):
     def fit(self, table: Any, y: None = None, eval_set: Any = None) -> Self:
         """`eval_set` is a table of other interactions, to stop early on."""
         config, custom = self._settings()
-        if y is not None or any(custom[:4]):
+        if y is not None or custom.given:
             raise InputError("a ranker takes one table, and its loss and optimizer by name")
         train = interactions(checked(table, fitting=True), config.data, training=True)
         held = None if eval_set is None else interactions(checked(eval_set), config.data, False)

@@ -16,7 +16,7 @@ from fmjax.data.table import Table
 from fmjax.errors import InputError
 from fmjax.files import StrPath
 from fmjax.fitted.model import Fitted
-from fmjax.training.descend import Custom
+from fmjax.training.custom import Custom
 
 TABLES = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
 _LISTS = (*KINDS, "ignore", "date_parts", "context", "user_features", "item_features")

@@ -21,8 +21,8 @@ from fmjax.files import StrPath
 from fmjax.fitted.loading import load
 from fmjax.fitted.model import Fitted
 from fmjax.training.fit import fit
-from fmjax.training.printing import print_problem
 from fmjax.training.problem import prepare
+from fmjax.training.progress import print_problem
 
 
 @dataclass(eq=False, repr=False)

@@ -1,22 +1,23 @@
 """Choose an executor, and keep the reason. The fused one is imported only when it may run."""
 
 import importlib.util
-import os
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, Literal, Protocol
 
 import jax
 import numpy as np
 
 from fmjax.errors import InputError, Unsupported
-from fmjax.executors.xla import XlaTrainer, xla_scores
-from fmjax.models.fm import FM
-from fmjax.models.interface import Model, Tree
-from fmjax.rows import Dataset, Rows, aligned_copy, checked_input
+from fmjax.executors.xla import XlaTrainer
+from fmjax.machine import accelerator, available_cores
+from fmjax.models.interface import Model, Tree, split
+from fmjax.rows import Dataset, Rows
 from fmjax.solvers.descent import Descent, State
 
 Executor = Literal["auto", "fused", "xla"]
+# The parameters that an epoch's rows touch. For fewer, the CPU kernels finish before an accelerator
+# has made up for its compilations.
+ACCELERATED_WORK = 200_000_000
 
 
 class Trainer(Protocol):
@@ -59,9 +60,13 @@ def make_trainer(
     threads: int | None,
     devices: int | str | None = None,
     shard_tables: bool = False,
+    rows: int | None = None,
 ) -> tuple[Trainer, str, str]:
-    """A trainer, the name of its executor, and why. An `opt_state` of None starts afresh."""
-    _check_fields(descent.model, data.x)
+    """A trainer, the name of its executor, and why. An `opt_state` of None starts afresh.
+
+    `rows` is the length of an epoch, if `data` is only a sample of it.
+    """
+    check_fields(descent.model, data.x)
     if (count := device_count(devices, shard_tables)) > 1:
         if executor == "fused":
             raise InputError("the fused executor uses threads, not several devices")
@@ -71,13 +76,19 @@ def make_trainer(
         mesh = MeshTrainer(descent, state, data, batch_size, count, shard_tables)
         return mesh, "xla", f"{count} devices, with the tables {tables}"
     try:
-        _check_fusable(descent.model, executor)
+        check_fusable(descent.model, executor)
         if not isinstance(data.x, Rows):
             raise Unsupported("dense input trains through matrix products")
+        work = _work(descent.model, state.params, data.x) * (rows or len(data.x))
+        if executor == "auto" and accelerator() and work >= ACCELERATED_WORK:
+            raise Unsupported(f"the device is a {accelerator()}")
         from fmjax.executors.fused import FusedTrainer
 
         fused = FusedTrainer(descent, state, data, batch_size, threads or available_cores())
-        return fused, "fused", f"row updates on {fused.threads} thread{'s' * (fused.threads > 1)}"
+        reason = f"row updates on {fused.threads} thread{'s' * (fused.threads > 1)}"
+        if executor == "auto" and accelerator():
+            reason += f", as the data is too small to gain from the {accelerator()}"
+        return fused, "fused", reason
     except Unsupported as obstacle:
         if executor == "fused":
             raise InputError(f"the fused executor cannot run this: {obstacle}") from None
@@ -85,51 +96,6 @@ def make_trainer(
     if isinstance(data.x, Rows) and (coupling := descent.analyse(state.params).obstacle):
         reason = ", and ".join(dict.fromkeys([reason, coupling])) + "; every row is updated"
     return XlaTrainer(descent, state, batch_size), "xla", reason
-
-
-class Scorer:
-    """Scores many rows at once: `Scorer(params)(x)` → [rows] raw scores, as a NumPy array.
-
-    `x` is `Rows`, a SciPy sparse matrix or a dense matrix, and is checked. Keep the object to
-    score again without setting up again; several threads may share it.
-    """
-
-    def __init__(
-        self,
-        params: Tree,
-        *,
-        model: Model = FM,
-        executor: Executor = "auto",
-        threads: int | None = None,
-    ) -> None:
-        self._model, self._params, self._features = model.current(), params, model.features(params)
-        self._executor, self._threads = executor, threads or available_cores()
-
-    def __call__(self, x: Any) -> np.ndarray:
-        x = checked_input(x, self._features)
-        _check_fields(self._model, x)
-        if isinstance(x, Rows) and self._fused is not None:
-            try:
-                return self._fused(x)
-            except Unsupported:
-                self._fused = None
-        if self._executor == "fused":
-            raise InputError("the fused executor scores only sparse rows, in float32, on the CPU")
-        return xla_scores(self._model, self._on_device, x)
-
-    @cached_property
-    def _on_device(self) -> Tree:
-        return jax.device_put(self._params)
-
-    @cached_property
-    def _fused(self) -> Callable[[Rows], np.ndarray] | None:
-        try:
-            _check_fusable(self._model, self._executor)
-        except Unsupported:
-            return None
-        from fmjax.executors.fused import fused_scorer
-
-        return fused_scorer(self._model, jax.tree.map(_on_host, self._params), self._threads)
 
 
 def device_count(devices: int | str | None, shard_tables: bool) -> int:
@@ -143,30 +109,23 @@ def device_count(devices: int | str | None, shard_tables: bool) -> int:
     return count
 
 
-def available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def _check_fields(model: Model, x: Any) -> None:
+def check_fields(model: Model, x: Any) -> None:
     if model.uses_fields and isinstance(x, Rows) and x.starts is not None and x.fields is None:
         raise InputError("this model needs fields: set the rows' `fields`, or use Rows.from_fields")
 
 
-def _check_fusable(model: Model, executor: Executor) -> None:
+def check_fusable(model: Model, executor: Executor) -> None:
     if executor not in ("auto", "fused", "xla"):
         raise InputError(f"executor must be 'auto', 'fused' or 'xla', not {executor!r}")
     if executor == "xla":
         raise Unsupported("it was asked for")
-    if executor == "auto" and jax.default_backend() != "cpu":
-        raise Unsupported(f"the device is a {jax.default_backend().upper()}")
     if model.pool is None:
         raise Unsupported("the model does not pool")
     if importlib.util.find_spec("llvmlite") is None:
         raise Unsupported("llvmlite is not installed")
 
 
-def _on_host(array: Any) -> np.ndarray:
-    host = np.asarray(array)
-    return host if host.flags.c_contiguous and host.ctypes.data % 64 == 0 else aligned_copy(host)
+def _work(model: Model, params: Tree, x: Rows) -> float:
+    """The parameters that a row touches."""
+    tables = jax.tree.leaves(split(model.tables, params)[1])
+    return sum(table.size for table in tables) / x.features * x.ids.size / len(x)

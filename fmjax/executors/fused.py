@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fmjax.arrays import aligned_copy
 from fmjax.errors import Unsupported
 from fmjax.kernels.layout import one_row
 from fmjax.kernels.lowering import trace
@@ -17,7 +18,7 @@ from fmjax.kernels.score import FusedScore, Scoring
 from fmjax.kernels.skeleton import Arithmetic
 from fmjax.kernels.step import FusedStep
 from fmjax.models.interface import Model, Tree, join, map_marked, split
-from fmjax.rows import Dataset, Rows, aligned_copy
+from fmjax.rows import Dataset, Rows
 from fmjax.solvers.descent import Descent, State
 
 
@@ -139,7 +140,7 @@ class FusedTrainer:
             state = state._replace(
                 opt_state=descent.initial_on_host(state.params, by_row.opt_state)
             )
-        shared, rows = split(by_row, state._replace(owner=np.int32(0)))  # type: ignore[arg-type]
+        shared, rows = split(by_row, state._replace(owner=np.int32(0)))
         self._step = FusedStep(f, kernels, shared, one_row(rows), data.x, batch_size, threads)
         self._step.set_data(*data)
         self.threads, self._by_row, self._data = self._step.threads, by_row, data
@@ -155,15 +156,16 @@ class FusedTrainer:
         return self._step.run(order)
 
     def export(self) -> State:
-        owner: Any = np.zeros(self._model.features(self._live.params), np.int32)
+        owner = np.zeros(self._model.features(self._live.params), np.int32)
         return jax.tree.map(aligned_copy, self._live._replace(owner=owner))
 
     def load(self, state: State) -> None:
-        parts = split(self._by_row, state._replace(owner=np.int32(0)))  # type: ignore[arg-type]
+        parts = split(self._by_row, state._replace(owner=np.int32(0)))
         jax.tree.map(np.copyto, (self._step.shared, self._step.rows), parts)
 
     def params(self) -> Tree:
-        return jax.device_put(jax.tree.map(aligned_copy, self._live.params), may_alias=True)
+        copies = jax.tree.map(aligned_copy, self._live.params)
+        return jax.device_put(copies, may_alias=True)
 
     def gather(self, ids: np.ndarray) -> Tree:
         return map_marked(lambda table: table[ids], self._model.tables, self._live.params)
@@ -173,7 +175,7 @@ class FusedTrainer:
 
     def state(self) -> State:
         """Only the parameters are copied: the rest stays as views of the buffers, now idle."""
-        owner: Any = np.zeros(self._model.features(self._live.params), np.int32)
+        owner = np.zeros(self._model.features(self._live.params), np.int32)
         return self._live._replace(params=self.params(), owner=owner)
 
     def snapshot(self, features: np.ndarray) -> Callable[[], None]:

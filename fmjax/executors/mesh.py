@@ -14,8 +14,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from fmjax.arrays import bucket, pad
 from fmjax.errors import InputError
-from fmjax.executors.xla import STEPS, bucket, pad, xla_scores
+from fmjax.executors.xla import STEPS, xla_scores
 from fmjax.models.interface import Model, Tree, map_marked
 from fmjax.rows import Batch, Dataset, Rows
 from fmjax.solvers.descent import Descent, Exchange, State
@@ -79,12 +80,12 @@ class MeshTrainer:
             raise InputError(
                 f"sharding needs row updates: {analysis.obstacle or 'the input is dense'}"
             )
-        marks = descent.by_row(analysis.row_state)._replace(owner=True) if shard else None  # type: ignore[arg-type]
+        marks = descent.by_row(analysis.row_state)._replace(owner=True) if shard else None
         if state.opt_state is None:
             state = state._replace(
                 opt_state=descent.initial_on_host(state.params, analysis.row_state)
             )
-        state = state._replace(owner=np.zeros(self._features, np.int32))  # type: ignore[arg-type]
+        state = state._replace(owner=np.zeros(self._features, np.int32))
         self._marks: Any = marks or jax.tree.map(lambda _: False, state)
         specs = jax.tree.map(lambda m: PartitionSpec(AXIS) if m else PartitionSpec(), self._marks)
         self.load(state)
@@ -218,7 +219,8 @@ def _filled(order: np.ndarray, multiple: int) -> np.ndarray:
 def _batches(data: Dataset, order: np.ndarray, width: int) -> Batch:
     """[steps, rows, …] arrays, in which −1 has become a row of weight 0."""
     real = order >= 0
-    x, y, weight = (None if a is None else a[order[real]] for a in data)
+    taken = data.take(order[real])
+    x = taken.x
     ids = fields = None
     if isinstance(x, Rows):
         ids, values = (np.pad(a, [(0, 0), (0, width - a.shape[1])]) for a in x.padded(width))
@@ -229,5 +231,4 @@ def _batches(data: Dataset, order: np.ndarray, width: int) -> Batch:
         out[real] = array
         return out
 
-    weight = np.ones(real.sum(), np.float32) if weight is None else weight
-    return jax.tree.map(placed, Batch(ids, x, y, weight, fields))
+    return jax.tree.map(placed, Batch(ids, x, taken.y, taken.weights, fields))

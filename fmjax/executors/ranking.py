@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fmjax.executors.xla import STEPS, XlaTrainer, pad
+from fmjax.arrays import pad
+from fmjax.executors.xla import STEPS, XlaTrainer
 from fmjax.rows import Batch, Dataset, Rows
 from fmjax.solvers.descent import State
 from fmjax.solvers.ranking import RankingDescent
@@ -38,8 +39,10 @@ class RankingTrainer(XlaTrainer):
 
     def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:
         if data is not self._source:
-            weight = np.ones(len(data.y), np.float32) if data.weight is None else data.weight
-            self._source, self._data = data, jax.device_put((*data.x.padded(), data.y, weight))
+            self._source, self._data = (
+                data,
+                jax.device_put((*data.x.padded(), data.y, data.weights)),
+            )
         rng, size, losses = np.random.default_rng(order[:16]), self._batch_size, []
         order = pad(order.astype(np.int32), len(order) + -len(order) % size, -1).reshape(-1, size)
         for first in range(0, len(order), STEPS):

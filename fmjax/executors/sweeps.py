@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from fmjax.arrays import aligned, finite_floats
 from fmjax.blocks import Blocked, Collapsed
 from fmjax.errors import InputError
-from fmjax.executors.choice import Executor, available_cores
+from fmjax.executors.choice import Executor
+from fmjax.machine import accelerator, available_cores
 from fmjax.models.forms import Params
-from fmjax.rows import Rows, aligned, finite_floats
+from fmjax.rows import Rows
 from fmjax.solvers.backends import Backend, OnHost
 from fmjax.solvers.stages import SweepData, stage_bounds, staged
 from fmjax.tasks import checked_column
@@ -19,6 +21,8 @@ from fmjax.tasks import checked_column
 MAX_CLASSES = 100
 MAX_COPIES = 200_000_000  # latents of a weighted probit
 MAX_PADDING = 16  # the stages may hold this many times the data's entries
+# For fewer, compiling for an accelerator takes longer than it saves.
+ACCELERATED_ENTRIES = 1_000_000
 WORK_PER_THREAD = 200_000  # entries × rank, at least
 
 
@@ -42,7 +46,7 @@ def sweep_data(
         groups: [features], numbers from 0. A group shares its priors. By default, the fields.
         executor: with "xla" the data is a pytree and the step can be jitted or scanned. "fused"
             runs CPU kernels on NumPy arrays, and takes any sparse rows and blocks. "auto" takes
-            XLA on an accelerator where the data allows.
+            XLA on an accelerator where the data allows it and is large.
         sample: False if it is only for ALS, which takes any weights.
     """
     x = _blocked(x)
@@ -72,7 +76,8 @@ def sweep_data(
 
     stages = stage_bounds(x.main)
     fits = not x.blocks and len(stages) * len(x) <= MAX_PADDING * x.main.ids.size + 10**7
-    if executor == "xla" or (executor == "auto" and jax.default_backend() != "cpu" and fits):
+    gains = accelerator() and fits and x.main.ids.size >= ACCELERATED_ENTRIES
+    if executor == "xla" or (executor == "auto" and gains):
         if not fits:
             raise InputError(
                 "blocks, and features that nearly all share rows, need executor='fused'"
@@ -137,9 +142,8 @@ class _Kernels:
         return scores
 
     def update(self, theta: np.ndarray, e: np.ndarray, given: tuple[Any, ...]) -> None:
-        kept = theta[
-            self._elsewhere
-        ]  # the main rows lack these, and would draw them from the prior
+        # The main rows lack these features, and would draw them from the prior.
+        kept = theta[self._elsewhere]
         for cuts in self._cuts:
 
             def work(t: int, cuts: Any = cuts) -> None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fmjax.arrays import bucket, pad
 from fmjax.errors import InputError
 from fmjax.models.interface import Model, Tree
 from fmjax.rows import Batch, Dataset, Rows
@@ -170,22 +171,6 @@ def _by_width(rows: np.ndarray, widths: np.ndarray) -> Iterator[tuple[int, np.nd
 
 def _shapes(blocks: dict[int, np.ndarray]) -> dict[int, int]:
     return {width: len(rows) for width, rows in blocks.items()}
-
-
-def bucket(size: float, base: int) -> int:
-    """The least power of `base` that is at least `size`."""
-    power = 1
-    while power < size:
-        power *= base
-    return power
-
-
-def pad(array: np.ndarray, rows: int, fill: int = 0) -> np.ndarray:
-    if len(array) == rows:
-        return array
-    return np.concatenate(
-        [array, np.full((rows - len(array), *array.shape[1:]), fill, array.dtype)]
-    )
 
 
 def _rounded_up(array: np.ndarray) -> np.ndarray:

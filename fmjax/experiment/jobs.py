@@ -23,7 +23,7 @@ from fmjax.fitted.evaluation import Tally
 from fmjax.fitted.model import Fitted
 from fmjax.rows import Dataset
 from fmjax.training.checkpoints import Checkpoints
-from fmjax.training.descend import Custom
+from fmjax.training.custom import Custom
 from fmjax.training.fit import fit
 from fmjax.training.problem import Problem, prepare
 from fmjax.training.rank import fit_ranker
@@ -85,9 +85,16 @@ def load_job(config: Config, custom: Custom, start: Fitted | None = None) -> Job
 def job_of(inputs: Inputs, config: Config, custom: Custom, start: Fitted | None = None) -> Job:
     problem, test = None, inputs.test
     if config.data.task != "ranking":
-        options = {"start": start, "update": bool(start), "standardise": custom.loss is None}
-        problem = prepare(*inputs[:2], config, sides=inputs.sides, **options)  # type: ignore[arg-type]
-    elif any(custom[:4]):
+        problem = prepare(
+            inputs.train,
+            inputs.validation,
+            config,
+            sides=inputs.sides,
+            start=start,
+            update=bool(start),
+            standardise=custom.loss is None,
+        )
+    elif custom.given:
         raise InputError("ranking takes no model, loss, optimizer or callback of your own")
     return Job(
         inputs, problem, (lambda m: m.evaluate_parts([test])) if test else None, inputs.headerless
@@ -129,9 +136,9 @@ def solve(
         results["test"] = test(model)
     if problem and not results:  # for want of better, a sample of the training rows
         rows = slice(None, None, -(-len(problem.everything.y) // 100_000))
-        x, y, weight = Dataset._make(None if a is None else a[rows] for a in problem.everything)
+        x, y, weight = problem.everything.take(rows)
         x = with_crosses(x, model.crosses) if model.crosses else x
-        results = {"train": _tallied(model, [Dataset._make([x, y, weight])])}
+        results = {"train": _tallied(model, [Dataset(x, y, weight)])}
     metrics: dict[str, Any] = {split: result["metrics"] for split, result in results.items()}
     for key in ("baseline", "unseen", "calibration"):
         metrics[key] = {split: result[key] for split, result in results.items() if key in result}

@@ -5,8 +5,8 @@ from typing import Any
 
 from fmjax import markup
 from fmjax.experiment.plots import chart, curves, figure
+from fmjax.experiment.printing import metric_rows
 from fmjax.experiment.settings import to_toml
-from fmjax.training.printing import metric_rows
 
 STYLE = """
 body { font: 15px/1.45 sans-serif; color: #222; max-width: 1060px; margin: 2em auto }

@@ -21,6 +21,7 @@ from fmjax.experiment.comparing import read_record
 from fmjax.experiment.inputs import fingerprint
 from fmjax.experiment.jobs import Run, load_job, solve
 from fmjax.experiment.plots import draw_curves
+from fmjax.experiment.printing import print_run, print_table
 from fmjax.experiment.settings import ConfigLike, load_config, plain, raw_values, to_toml
 from fmjax.files import StrPath
 from fmjax.fitted.loading import load
@@ -29,8 +30,8 @@ from fmjax.fitted.storage import FILE_NAME
 from fmjax.losses import Loss
 from fmjax.models.interface import Model
 from fmjax.training.checkpoints import FOLDER, Checkpoints, check_same
-from fmjax.training.descend import Custom
-from fmjax.training.printing import print_problem, print_run, print_table
+from fmjax.training.custom import Custom
+from fmjax.training.progress import print_problem
 
 _ENCODING = ("task", "columns", "ignore", *KINDS, "numbers", "min_count", "hash_buckets")
 _HARDWARE = ("threads", "devices", "shard_tables", "checkpoint_seconds", "start")

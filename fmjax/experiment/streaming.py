@@ -35,8 +35,8 @@ from fmjax.experiment.inputs import Reader, fingerprint
 from fmjax.files import cache_folder
 from fmjax.fitted import storage
 from fmjax.fitted.record import Record
-from fmjax.rows import Dataset, Rows
-from fmjax.training.memory import check_fits
+from fmjax.machine import check_fits
+from fmjax.rows import Dataset, entry_count
 from fmjax.training.problem import Problem, validation_fraction
 
 SAMPLE_ROWS = 200_000  # at most: for the encoder, and of the validation rows
@@ -117,7 +117,7 @@ def _build(folder: Path, config: Config, reader: Reader, standardise: bool) -> N
             encoder.count(part.x, counts, data.hash_buckets)
         encoder = encoder.recounted(counts, data.hash_buckets) if table.sampled else encoder
     x = encode(encoder, sample.x).x
-    entries = max((x.ids if isinstance(x, Rows) else x).size / len(x), 1) * sampler.rows
+    entries = max(entry_count(x) / len(x), 1) * sampler.rows
     share = 0 if data.validation else validation_fraction(config, sampler.rows, False)
     share = min(share, SAMPLE_ROWS / sampler.rows)
     tested = data.test_fraction / (1 - data.test_fraction)
@@ -141,7 +141,7 @@ def _build(folder: Path, config: Config, reader: Reader, standardise: bool) -> N
                 writers.values(), (~test & ~held, ~test & held, test), strict=True
             ):
                 if mask.any():
-                    writer.add(Dataset._make(None if a is None else a[mask] for a in encoded))
+                    writer.add(encoded.take(mask))
         for writer in writers.values():
             writer.close()
         record = Record(config=Config(), encoder=encoder, target=target, params={}, baseline=None)

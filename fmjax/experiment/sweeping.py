@@ -18,6 +18,7 @@ from fmjax.experiment import folders, report
 from fmjax.experiment.comparing import TRIALS, Record, Summary, read_record, summarise
 from fmjax.experiment.inputs import fingerprint, read_inputs
 from fmjax.experiment.jobs import Job, Run, job_of, load_job, solve
+from fmjax.experiment.printing import print_run, print_table
 from fmjax.experiment.running import split_custom, write_run
 from fmjax.experiment.search import trials
 from fmjax.experiment.settings import ConfigLike, load_config, plain, to_toml
@@ -26,8 +27,7 @@ from fmjax.files import StrPath, atomic
 from fmjax.markup import printable
 from fmjax.metrics import RANKING
 from fmjax.tasks import HIGHER_IS_BETTER
-from fmjax.training.descend import Custom
-from fmjax.training.printing import print_run, print_table
+from fmjax.training.custom import Custom
 
 HELD_OUT = 0.2  # for selection, if the config has no validation rows
 
@@ -80,7 +80,7 @@ def sweep(
     metric = runner.metric(candidates[0])
     folder = None if out is None else Path(out)
     if folder:
-        _claim(folder, settings, candidates, same_code or not any(custom[:3]))
+        _claim(folder, settings, candidates, same_code or not custom.given)
     seeds = list(dict.fromkeys(plan.seeds)) or [settings.train.seed]
     runs = list(
         product(enumerate(candidates, 1), seeds, range(plan.folds) if plan.folds else [None])

@@ -88,7 +88,7 @@ def _calibration(target: Target, scores: np.ndarray, data: Dataset) -> list[dict
         predicted, observed = predicted.max(1), predicted.argmax(1) == data.y
     edges = np.unique(np.quantile(predicted, np.arange(1, BINS) / BINS))
     bins = np.searchsorted(edges, predicted)
-    weight = np.ones(len(bins)) if data.weight is None else data.weight
+    weight = data.weights
     rows, total = np.bincount(bins), np.bincount(bins, weight)
     sums = [np.bincount(bins, weight * values) for values in (predicted, observed)]
     return [

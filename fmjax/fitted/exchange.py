@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fmjax.arrays import finite_floats
 from fmjax.config import Config, ModelConfig
 from fmjax.data.categories import Category
 from fmjax.data.encoder import TableEncoder
@@ -19,7 +20,6 @@ from fmjax.files import StrPath, atomic
 from fmjax.fitted.model import Fitted, to_arrays
 from fmjax.fitted.record import Encoder, Record
 from fmjax.models.forms import Params
-from fmjax.rows import finite_floats
 
 Link = Literal["logistic", "probit", "identity"]
 LIBFM_HEADINGS = ["#global bias W0", "#unary interactions Wj", "#pairwise interactions Vj,f"]

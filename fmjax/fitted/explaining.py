@@ -15,7 +15,7 @@ from fmjax.blocks import Blocked, pooled
 from fmjax.errors import InputError
 from fmjax.fitted.record import Background
 from fmjax.models.forms import Params
-from fmjax.rows import Rows
+from fmjax.rows import Rows, as_rows
 
 FLOATS = 2**21  # rows × columns × rank, in memory at once
 MEAN_WORK = 2**23  # rows × columns × rank for the training means; more rows are sampled
@@ -165,7 +165,7 @@ def _by_column(
         part = x[first : first + step]
         ids, values = (
             part.ids.ravel(),
-            np.ones(part.ids.size, "f4") if part.values is None else part.values.ravel(),
+            part.flat_values,
         )
         cells = np.repeat(np.arange(len(part)) * count, part.lengths) + players[ids]
         w, v = params.w, params.v
@@ -201,7 +201,7 @@ def _outputs(model: Any) -> list[Params]:
 
 
 def _as_rows(x: Any) -> Rows:
-    return x.flat() if isinstance(x, Blocked) else x if isinstance(x, Rows) else Rows.from_dense(x)
+    return x.flat() if isinstance(x, Blocked) else as_rows(x)
 
 
 def _pandas() -> Any:

@@ -1,8 +1,8 @@
 """Open a saved model, and check that its parts fit together."""
 
 import jax
-import numpy as np
 
+from fmjax.arrays import all_finite
 from fmjax.errors import InputError
 from fmjax.files import StrPath
 from fmjax.fitted import storage
@@ -53,5 +53,5 @@ def _check_shapes(fitted: Fitted) -> None:
         shape = (encoder.features + fitted.crosses, *like.shape[1:]) if table else like.shape
         if array.shape != shape or array.dtype.kind != like.dtype.kind:
             raise InputError(f"an array has the shape {array.shape} where the model has {shape}")
-        if array.size and not (np.isfinite(array.min()) and np.isfinite(array.max())):
+        if not all_finite(array):
             raise InputError("the parameters are not all finite")

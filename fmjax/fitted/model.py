@@ -23,7 +23,7 @@ from fmjax.data.sampling import concatenate, join_sources
 from fmjax.data.sources import Source, as_source, files
 from fmjax.data.sparse import Encoded, Sparse
 from fmjax.errors import InputError
-from fmjax.executors.choice import Scorer
+from fmjax.executors.scoring import Scorer
 from fmjax.files import StrPath
 from fmjax.fitted import storage
 from fmjax.fitted.evaluation import Tally

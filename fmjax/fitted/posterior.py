@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from fmjax.blocks import Blocked, Collapsed
-from fmjax.executors.choice import Scorer
+from fmjax.executors.scoring import Scorer
 from fmjax.fitted.record import Posterior
 from fmjax.models.fm import FM
 from fmjax.models.forms import Params

@@ -24,7 +24,7 @@ from fmjax.data.sources import read
 from fmjax.data.table import Column, Table
 from fmjax.data.values import token
 from fmjax.errors import InputError
-from fmjax.executors.choice import available_cores
+from fmjax.machine import available_cores
 from fmjax.rows import Rows
 
 _LOG = logging.getLogger("fmjax")

@@ -3,7 +3,6 @@
 docs/model-file.md describes the format.
 """
 
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,9 @@ import msgspec
 import numpy as np
 import safetensors
 from safetensors.numpy import save_file
+from zlib_ng.zlib_ng import crc32
 
+from fmjax.arrays import all_finite
 from fmjax.errors import InputError
 from fmjax.files import StrPath, atomic
 from fmjax.fitted.record import Record
@@ -22,7 +23,7 @@ FILE_NAME = "model.safetensors"
 
 
 def write(record: Record, path: StrPath) -> None:
-    if not all(np.isfinite(array).all() for array in record.params.values()):
+    if not all(map(all_finite, record.params.values())):
         raise InputError("the parameters are not all finite, so the model is not saved")
     names = {id(array): f"params.{name}" for name, array in record.params.items()}
     tensors: dict[str, np.ndarray] = {}
@@ -68,6 +69,6 @@ def read(path: StrPath) -> Record:
 def _checksum(tensors: dict[str, np.ndarray]) -> str:
     crc = 0
     for name, array in sorted(tensors.items()):
-        crc = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), crc)
-        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
+        crc = crc32(f"{name} {array.dtype} {array.shape}".encode(), crc)
+        crc = crc32(array.reshape(-1).view(np.uint8).data, crc)
     return str(crc)

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from fmjax.arrays import aligned
 from fmjax.errors import Unsupported
 from fmjax.kernels.builder import Int, Kernel, Tree
 from fmjax.kernels.vectors import lanes, vector_type
-from fmjax.rows import Rows, aligned
+from fmjax.rows import Rows
 
 MAX_PARTS = 16
 ENTRIES_PER_PART = 3  # of a row, at least; or exchanging the sums costs more than making them

@@ -80,7 +80,7 @@ class PairSkeleton(Skeleton):
                 blocks(c, feature, count).load(at) if c in wide else c.load(feature)
                 for c in columns
             ]
-            given = shared, structure.unflatten(row), self.terms[slot], gradient.load(at)
+            given = shared, jax.tree.unflatten(structure, row), self.terms[slot], gradient.load(at)
             try:
                 new = jax.tree.leaves(k.apply(self.f.update_row, *given))
             except (TypeError, ValueError):

@@ -27,7 +27,10 @@ class MLP(nn.Module):
         for i, width in enumerate([*self.hidden, 1]):
             x = nn.relu(x) if i else x
             layer = nn.Dense(
-                width, use_bias=i < len(self.hidden), kernel_init=nn.initializers.normal(1.4)
+                width,
+                use_bias=i < len(self.hidden),
+                kernel_init=nn.initializers.normal(1.4),
+                precision="highest",  # so that a GPU predicts what a CPU does
             )
             x = layer(x / x.shape[-1] ** 0.5)
         return x[..., 0]

@@ -38,7 +38,7 @@ class State(NamedTuple):
     params: Tree
     opt_state: optax.OptState
     penalty: Tree
-    owner: Array
+    owner: Tree
 
 
 class Exchange:
@@ -215,7 +215,7 @@ class Descent:
     def by_row(self, row_state: Tree) -> State:
         """A `State` of flags: True for the leaves that have a row for each feature."""
         tables = self.model.tables
-        return State(tables, row_state, split(tables, tables)[1], False)  # type: ignore[arg-type]
+        return State(tables, row_state, split(tables, tables)[1], False)
 
     def update(self, state: State, grad_shared: Tree, grad_rows: Tree, weight: Array) -> State:
         """Add the penalty's gradient for rows that occur with `weight`, and apply the optimiser."""

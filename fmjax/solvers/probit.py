@@ -11,9 +11,8 @@ import numpy as np
 from fmjax.solvers.backends import Backend
 
 FAR = 1e4  # stands for an infinite cut
-TAIL = (
-    5.0  # standard deviations; beyond it float32 loses the normal's tail, which is then exponential
-)
+# In standard deviations. Beyond it float32 loses the normal's tail, which is then exponential.
+TAIL = 5.0
 CUT_PRIOR = 0.01  # the precision of each cut's normal prior
 
 

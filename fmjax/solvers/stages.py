@@ -104,5 +104,5 @@ def staged(rows: Rows, bounds: np.ndarray) -> tuple[np.ndarray, ...]:
     at = stage, np.repeat(np.arange(len(rows)), rows.lengths)
     ids = np.repeat(bounds[:-1, None], len(rows), 1).astype(np.int32)
     values = np.zeros(ids.shape, np.float32)
-    ids[at], values[at] = rows.ids.ravel(), 1 if rows.values is None else rows.values.ravel()
+    ids[at], values[at] = rows.ids.ravel(), rows.flat_values
     return ids, values, bounds[:-1].astype(np.int32), bounds[1:].astype(np.int32)

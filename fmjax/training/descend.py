@@ -1,7 +1,6 @@
 """Fit a problem by gradient descent, with the defaults that need no tuning."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,17 +10,18 @@ from fmjax.config import Config
 from fmjax.errors import InputError
 from fmjax.fitted.model import Fitted, from_arrays, to_arrays
 from fmjax.fitted.record import Progress
-from fmjax.losses import LOSSES, Loss
+from fmjax.losses import LOSSES
+from fmjax.machine import check_fits
 from fmjax.models.interface import Model, Tree, map_marked, split
 from fmjax.rows import Dataset, Rows
 from fmjax.solvers import rowwise
 from fmjax.solvers.optimizers import OPTIMIZERS, NamedState, named_optimizer
 from fmjax.training import penalty
 from fmjax.training.checkpoints import Checkpoints
+from fmjax.training.custom import Custom
 from fmjax.training.epochs import Epoch
 from fmjax.training.feeds import InMemory, OnDisk
 from fmjax.training.loop import Result, default_batch_size, train
-from fmjax.training.memory import check_fits
 from fmjax.training.problem import Problem
 
 FOLDED_FLOATS = 2_000_000  # in the tables, at most, for each fold to have a copy
@@ -29,30 +29,6 @@ MAX_EPOCHS = 100  # with early stopping
 EPOCHS = 20  # without
 UPDATE_EPOCHS = 1  # when going on from a model
 FULL_RATE_UP_TO = 10  # Σx² of a row. All its features step at once, so longer rows need less.
-
-
-class Custom(NamedTuple):
-    """Code of the user's own, in place of what the config names."""
-
-    model: Model | None = None
-    loss: Loss | None = None
-    optimizer: optax.GradientTransformation | None = None
-    callback: Callable[[Epoch], Any] | None = None
-    settled: bool = False
-
-    def settle(self) -> "Custom":
-        """Under new identities, which share compiled code for one fit or sweep and never after."""
-        if self.settled:
-            return self
-
-        def wrapped(function: Any) -> Any:
-            return function and (lambda *args: function(*args))
-
-        model, optimizer = self.model, self.optimizer
-        if isinstance(optimizer, optax.GradientTransformation):
-            optimizer = optax.GradientTransformation(optimizer.init, wrapped(optimizer.update))
-        model = model.current() if isinstance(model, Model) else model
-        return Custom(model, wrapped(self.loss), optimizer, self.callback, True)
 
 
 class Descender:

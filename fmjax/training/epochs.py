@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fmjax.arrays import all_finite
 from fmjax.errors import DivergenceError
 from fmjax.executors.choice import Trainer
 from fmjax.models.interface import Tree
@@ -189,9 +190,8 @@ class Loop:
         state = self.trainer.state()
         if self._mean is not None:
             state = state._replace(params=jax.device_put(self._mean))
-        for leaf in map(np.asarray, jax.tree.leaves(state.params)):
-            if leaf.size and not (np.isfinite(leaf.min()) and np.isfinite(leaf.max())):
-                self._diverged("the parameters are not finite")
+        if not all(all_finite(np.asarray(leaf)) for leaf in jax.tree.leaves(state.params)):
+            self._diverged("the parameters are not finite")
         return state, at.history, best_epoch
 
     def _diverged(self, what: str) -> None:

@@ -9,12 +9,11 @@ import numpy as np
 
 from fmjax.data.shards import Shards
 from fmjax.errors import InputError
-from fmjax.rows import Dataset, Rows
+from fmjax.rows import Dataset, Rows, entry_count
 
 ENTRIES_PER_PART = 2**23  # between two chances for Ctrl-C, a checkpoint and the progress bar
-LANES = (
-    64  # equal runs of a shard's rows. A batch draws on all alike, and a host reads only its own.
-)
+# Equal runs of a shard's rows. A batch draws on all alike, and a host reads only its own.
+LANES = 64
 
 Part = tuple[Dataset, np.ndarray, float]  # the rows, their order, the share of the epoch then done
 
@@ -52,7 +51,7 @@ class InMemory:
         x, order = self.sample.x, self._used
         if plan.shuffle:
             order = np.random.default_rng([plan.seed, epoch]).permutation(order)
-        rows = ENTRIES_PER_PART * len(x) // max((x.ids if isinstance(x, Rows) else x).size, len(x))
+        rows = ENTRIES_PER_PART * len(x) // max(entry_count(x), len(x))
         size = max(rows // plan.batch_size, 1) * plan.batch_size
         for first in range(skip * size, self.rows, size):
             yield self.sample, order[first : first + size], min((first + size) / self.rows, 1)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from fmjax.config import Config, TrainConfig
+from fmjax.config import Config, changed
 from fmjax.data.crosses import default_buckets
 from fmjax.errors import InputError
-from fmjax.executors.choice import Scorer
+from fmjax.executors.scoring import Scorer
 from fmjax.fitted.evaluation import measure
 from fmjax.fitted.explaining import background_of
 from fmjax.fitted.model import Fitted, to_arrays, with_outputs, without_paths
@@ -17,7 +17,8 @@ from fmjax.models import catalog
 from fmjax.models.interface import Tree
 from fmjax.rows import Dataset
 from fmjax.training.checkpoints import Checkpoints
-from fmjax.training.descend import Custom, Descender
+from fmjax.training.custom import Custom
+from fmjax.training.descend import Descender
 from fmjax.training.folds import side_by_side
 from fmjax.training.problem import Problem
 
@@ -150,13 +151,12 @@ def _baseline(problem: Problem) -> list[float]:
 def _check_together(config: Config, custom: Custom, start: Fitted | None) -> None:
     """Say before training what does not fit the solver or the model."""
     solver, name = config.train.solver, config.model.name
-    for key in _NOT_FOR[solver]:
-        if getattr(config.train, key) != getattr(TrainConfig(), key):
-            raise InputError(f"train.{key} does not apply to the solver {solver}")
+    for key in changed(config.train, _NOT_FOR[solver]):
+        raise InputError(f"train.{key} does not apply to the solver {solver}")
     if start is not None and (solver != "optax" or start.record.posterior or name == "poly2"):
         raise InputError("only the solver optax can go on training, and not with poly2")
     if solver == "optax":
         if config.data.task == "ordinal" or config.data.groups:
             raise InputError("an ordinal task and data.groups need the solver gibbs or als")
-    elif name != "fm" or any(custom[:4]):
+    elif name != "fm" or custom.given:
         raise InputError(f"{solver} fits only the model fm, with no loss, optimizer or callback")

@@ -18,8 +18,7 @@ def side_by_side(data: Dataset, fold: np.ndarray) -> tuple[Dataset, Dataset]:
 
 
 def _in_copies(data: Dataset, rows: np.ndarray, copies: np.ndarray) -> Dataset:
-    x, y, weight = (None if a is None else a[rows] for a in data)
-    assert isinstance(x, Rows) and y is not None
+    x, y, weight = data.take(rows)
     ids = (x.ids.ravel() + np.repeat(copies * x.features, x.lengths)).astype(np.int32)
     values = None if x.values is None else x.values.ravel()
     fields = None if x.fields is None else np.tile(x.fields, FOLDS)

@@ -9,8 +9,10 @@ import numpy as np
 import optax
 
 from fmjax.errors import InputError
-from fmjax.executors.choice import Executor, Scorer, make_trainer
+from fmjax.executors.choice import Executor, make_trainer
+from fmjax.executors.scoring import Scorer
 from fmjax.losses import LOSSES, Loss
+from fmjax.machine import accelerator
 from fmjax.models.fm import FM
 from fmjax.models.interface import Model, Tree
 from fmjax.solvers.descent import Descent, Gradient, State, Updates
@@ -48,7 +50,7 @@ def default_batch_size(rows: int) -> int:
 
     An accelerator idles on so few, so where the rows are many it takes up to 8192.
     """
-    most = 1024 if jax.default_backend() == "cpu" else 8192
+    most = 8192 if accelerator() else 1024
     size = min(max(1 << int(rows // 128).bit_length(), 16), 1024)
     return max(size, min(1 << int(rows // 4096).bit_length(), most))
 
@@ -144,15 +146,16 @@ def train(
     penalty = partial(descent.penalty, counts=counts)
     start = State._make([jax.tree.map(_as_array, params), opt_state, penalty(l2), None])
     trainer, *choice = make_trainer(
-        descent, start, feed.sample, batch_size, executor, threads, devices, shard_tables
+        descent, start, feed.sample, batch_size, executor, threads, devices, shard_tables, feed.rows
     )
     del params, opt_state, start
 
     def evaluate(mean: Tree) -> dict[str, float]:
         assert held_out is not None
-        score, kind = trainer.score, "xla" if executor == "xla" else "auto"
+        score = trainer.score
         if mean is not None:
-            score = Scorer(mean, model=descent.model, executor=kind, threads=threads)  # type: ignore[arg-type]
+            kind: Executor = "xla" if executor == "xla" else "auto"
+            score = Scorer(mean, model=descent.model, executor=kind, threads=threads)
         return task.evaluate(score(held_out.x), held_out.y, held_out.weight)
 
     stops = patience if early_stopping else None

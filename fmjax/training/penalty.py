@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fmjax.executors.xla import bucket, pad
+from fmjax.arrays import bucket, pad
 from fmjax.losses import Loss
 from fmjax.models.interface import Model, Tree, join, split
-from fmjax.rows import Dataset, Rows
+from fmjax.rows import Dataset, Rows, as_rows
 from fmjax.training.epochs import Epoch
 
 START_WEIGHTS, START_FACTORS = 10.0, 20.0
@@ -74,21 +74,18 @@ class Learner:
 
     def __call__(self, epoch: Epoch) -> None:
         rows = np.sort(np.random.default_rng(epoch.number).permutation(self._rows)[: self._size])
-        x, y, weight = self._data
-        part = x[rows] if isinstance(x, Rows) else Rows.from_dense(x[rows])
-        ids, values = (pad(a, self._size) for a in part.padded(self._width))
-        weights = pad(
-            np.ones(len(rows), np.float32) if weight is None else weight[rows], self._size
+        sample = self._data.take(rows)
+        part = as_rows(sample.x)
+        ids, values, y, weights = (
+            pad(a, self._size) for a in (*part.padded(self._width), sample.y, sample.weights)
         )
         fields = np.indices(ids.shape)[1] if part.fields is None else part.fields[ids]
-        if not isinstance(x, Rows):
+        if not isinstance(sample.x, Rows):
             fields = ids
         # A small table is cheaper to pass whole than to gather from on the host.
         whole = len(self._counts) < ids.size
         local = epoch.params if whole else epoch.gather(ids)
-        effects = self._effects(
-            local, ids if whole else None, values, fields, pad(y[rows], self._size)
-        )
+        effects = self._effects(local, ids if whole else None, values, fields, y)
         l2, groups, counts = self.schedule[-1].copy(), self._groups[ids], self._counts[ids]
         real = weights[:, None] * (values != 0) * (counts > 0)
         eased = False

@@ -21,9 +21,9 @@ from fmjax.data.sparse import Sparse, SparseEncoder
 from fmjax.data.target import Target
 from fmjax.errors import InputError
 from fmjax.fitted.model import Fitted
-from fmjax.rows import Dataset, Rows
+from fmjax.machine import check_fits
+from fmjax.rows import Dataset, entry_count
 from fmjax.training.folds import FOLDS
-from fmjax.training.memory import check_fits
 
 MIN_ROWS_TO_HOLD_OUT = 40
 MAX_HELD_OUT = 50_000  # rows, by default
@@ -92,12 +92,12 @@ class Problem:
     def validation(self) -> Dataset | None:
         if self.mask is None:
             return self.given
-        return Dataset._make(None if a is None else a[self.mask] for a in self.everything)
+        return self.everything.take(self.mask)
 
     @property
     def entries(self) -> int:
         x = getattr(self.everything.x, "main", self.everything.x)
-        return (x.ids if isinstance(x, Rows) else x).size * self.rows // len(x)
+        return entry_count(x) * self.rows // len(x)
 
     def refits(self, config: Config) -> bool:
         """Whether to train again with the rows that were held out."""
@@ -142,16 +142,14 @@ def prepare(
         else:
             sides = [*sides, *implicit_sides(source, data.implicit)]
             encoder = TableEncoder.fit(source, data, sides, update)
-            if (
-                config.train.solver == "gibbs"
-            ):  # drawn from the prior, it gives unseen values theirs
+            if config.train.solver == "gibbs":  # drawn from the prior, they serve unseen values
                 encoder = encoder.with_stand_ins()
     elif isinstance(start.encoder, SparseEncoder):
         target, (encoder, origin) = start.target, start.encoder.grown(as_sparse(source))
+    elif isinstance(source, Sparse):
+        raise InputError(f"{source.source} is sparse, but the model was trained on a table")
     else:
-        if isinstance(source, Sparse):
-            encode(start.encoder, source)  # which refuses it
-        target, (encoder, origin) = start.target, start.encoder.grown(source, sides)  # type: ignore[arg-type]
+        target, (encoder, origin) = start.target, start.encoder.grown(source, sides)
 
     x, unseen = encode(encoder, source, blocked=sweeps)
     everything = Dataset(x, target.encode(train.y), train.weight)

@@ -1,10 +1,33 @@
-"""The progress bar."""
+"""What a verbose fit shows: its columns, and a progress bar."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
+from fmjax.markup import format_table, printable
+
+if TYPE_CHECKING:  # the core loop must not import the readers
+    from fmjax.training.problem import Problem
+
+MAX_LISTED = 60  # columns
 Report = Callable[[float, dict[str, float]], None]  # (epochs done, the last epoch's record)
+
+
+def print_problem(problem: "Problem") -> None:
+    """What each column was taken for. Control characters in users' text are escaped."""
+    target, columns = problem.target, problem.encoder.describe()
+    held = "" if problem.mask is None else f" ({problem.mask.sum():,} held out for validation)"
+    held += ", streamed from disk" * bool(problem.shards)
+    print(f"{problem.rows:,} rows{held}, {problem.encoder.features:,} features")
+    rest = [(name, kind) for name, kind in columns[MAX_LISTED:] if kind.startswith("dropped")]
+    if more := len(columns[MAX_LISTED:]) - len(rest):
+        rest.append(("…", f"{more:,} more columns"))
+    print(format_table([*columns[:MAX_LISTED], *rest, (target.column, target.describe())]))
+    for name, count in problem.unmatched.items():
+        if count:
+            print(printable(f"{name}: {count:,} rows match no key, and get blanks"))
+    sys.stdout.flush()
 
 
 @contextmanager

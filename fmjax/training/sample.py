@@ -13,11 +13,12 @@ from fmjax.config import Config
 from fmjax.data.groups import read_groups
 from fmjax.data.table import Column
 from fmjax.errors import DivergenceError, InputError
-from fmjax.executors.choice import Scorer
+from fmjax.executors.scoring import Scorer
 from fmjax.executors.sweeps import MAX_CLASSES, HostData, sweep_data
 from fmjax.fitted.posterior import class_probabilities
 from fmjax.fitted.record import Posterior
-from fmjax.models.fm import FM
+from fmjax.machine import check_fits
+from fmjax.models import fm
 from fmjax.models.forms import Params
 from fmjax.models.starts import Start
 from fmjax.rows import Dataset
@@ -26,7 +27,6 @@ from fmjax.solvers.stages import SweepData
 from fmjax.training import penalty
 from fmjax.training.chains import diagnostics, one_hot_groups, recentred
 from fmjax.training.checkpoints import Checkpoints
-from fmjax.training.memory import check_fits
 from fmjax.training.problem import Problem
 from fmjax.training.progress import progress_bar
 
@@ -127,8 +127,7 @@ class Sampler:
         if self.sample:
             self.diagnostics = diagnostics(traces[:, self.burn_in :], len(noise))
         unmet = ~np.asarray(data.present) & ~self.problem.encoder.stand_ins()
-        for table in draws[1:]:
-            table[unmet] = 0  # type: ignore[index]
+        draws.w[unmet] = draws.v[unmet] = 0
         levels = None if self.levels is None else self.levels.astype(np.float64)
         return draws, Posterior(noise, cuts, levels, self.sample)
 
@@ -136,7 +135,7 @@ class Sampler:
         model = self.config.model
         scale = START_SCALE / (2 if isinstance(train.x, Blocked) else 1)  # lets blocks learn first
         start = Start(model.initializer, scale * model.init_scale)
-        params = FM.init(key, self.problem.features, 0, model.rank, start)  # type: ignore[call-arg]
+        params: Any = fm.init(key, self.problem.features, 0, model.rank, start)
         if self.task == "binary":
             params.w0[...] = ndtri(
                 np.clip(np.average(train.y, weights=train.weight), 1e-4, 1 - 1e-4)

@@ -1,20 +1,33 @@
-"""Refuse a model that cannot fit, before any of it is allocated."""
+"""What this machine has: cores, memory, and perhaps an accelerator."""
 
 import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
+
 from fmjax.errors import InputError
 from fmjax.rows import MAX_FEATURES
 
-COPIES = (
-    6  # of the parameters: the start, the result, a snapshot, and the optimiser's state of each
-)
+# Of the parameters: the start, the result, a snapshot, and the optimiser's state of each.
+COPIES = 6
 BYTES_BESIDE = 64  # for each feature: counts, penalties, fields
 
 
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def accelerator() -> str | None:
+    """Such as "GPU", if that is JAX's default device."""
+    return None if jax.default_backend() == "cpu" else jax.default_backend().upper()
+
+
 def check_fits(features: int, floats_each: int, cause: Callable[[], str]) -> None:
+    """Refuse a model that cannot fit, before any of it is allocated."""
     need = features * (4 * COPIES * floats_each + BYTES_BESIDE)
     if features >= MAX_FEATURES or need > _memory():
         raise InputError(

@@ -5,16 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fmjax.markup import printable
-from fmjax.training.problem import Problem
-
-MAX_LISTED = 60  # columns
-
-
-def format_table(rows: Iterable[Sequence[Any]]) -> str:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+from fmjax.markup import format_table, printable
 
 
 def print_table(rows: Iterable[Sequence[Any]]) -> None:
@@ -23,21 +14,6 @@ def print_table(rows: Iterable[Sequence[Any]]) -> None:
 
 def note(text: str) -> None:
     print(f"fmjax: {printable(text)}", file=sys.stderr)
-
-
-def print_problem(problem: Problem) -> None:
-    target, columns = problem.target, problem.encoder.describe()
-    held = "" if problem.mask is None else f" ({problem.mask.sum():,} held out for validation)"
-    held += ", streamed from disk" * bool(problem.shards)
-    print(f"{problem.rows:,} rows{held}, {problem.encoder.features:,} features")
-    rest = [(name, kind) for name, kind in columns[MAX_LISTED:] if kind.startswith("dropped")]
-    if more := len(columns[MAX_LISTED:]) - len(rest):
-        rest.append(("…", f"{more:,} more columns"))
-    print_table([*columns[:MAX_LISTED], *rest, (target.column, target.describe())])
-    for name, count in problem.unmatched.items():
-        if count:
-            print(printable(f"{name}: {count:,} rows match no key, and get blanks"))
-    sys.stdout.flush()
 
 
 def metric_rows(found: dict[str, Any], baselines: dict[str, dict[str, Any]]) -> list[list[Any]]:

@@ -1,0 +1,75 @@
+"""Score many rows, on the CPU kernels or on XLA."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from fmjax.arrays import aligned_copy
+from fmjax.errors import InputError, Unsupported
+from fmjax.executors.choice import Executor, check_fields, check_fusable
+from fmjax.executors.xla import xla_scores
+from fmjax.machine import available_cores
+from fmjax.models.fm import FM
+from fmjax.models.interface import Model, Tree
+from fmjax.rows import Rows, checked_input
+
+
+class Scorer:
+    """Scores many rows at once: `Scorer(params)(x)` → [rows] raw scores, as a NumPy array.
+
+    `x` is `Rows`, a SciPy sparse matrix or a dense matrix, and is checked. Keep the object to
+    score again without setting up again; several threads may share it. With "auto" it scores where
+    the parameters are: the CPU kernels take less time than sending rows to an accelerator.
+    """
+
+    def __init__(
+        self,
+        params: Tree,
+        *,
+        model: Model = FM,
+        executor: Executor = "auto",
+        threads: int | None = None,
+    ) -> None:
+        self._model, self._params, self._features = model.current(), params, model.features(params)
+        self._executor, self._threads = executor, threads or available_cores()
+
+    def __call__(self, x: Any) -> np.ndarray:
+        x = checked_input(x, self._features)
+        check_fields(self._model, x)
+        if isinstance(x, Rows) and self._fused is not None:
+            try:
+                return self._fused(x)
+            except Unsupported:
+                self._fused = None
+        if self._executor == "fused":
+            raise InputError("the fused executor scores only sparse rows, in float32, on the CPU")
+        return xla_scores(self._model, self._on_device, x)
+
+    @cached_property
+    def _on_device(self) -> Tree:
+        return jax.device_put(self._params)
+
+    @cached_property
+    def _fused(self) -> Callable[[Rows], np.ndarray] | None:
+        try:
+            check_fusable(self._model, self._executor)
+        except Unsupported:
+            return None
+        if self._executor == "auto" and _on_accelerator(self._params):
+            return None
+        from fmjax.executors.fused import fused_scorer
+
+        return fused_scorer(self._model, jax.tree.map(_on_host, self._params), self._threads)
+
+
+def _on_accelerator(params: Tree) -> bool:
+    arrays = (leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.Array))
+    return any(device.platform != "cpu" for array in arrays for device in array.devices())
+
+
+def _on_host(array: Any) -> np.ndarray:
+    host = np.asarray(array)
+    return host if host.flags.c_contiguous and host.ctypes.data % 64 == 0 else aligned_copy(host)
