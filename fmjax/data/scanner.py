@@ -1,4 +1,4 @@
-"""The byte scanner for libsvm, libFM and libffm text."""
+"""The byte scanner for libsvm, libFM and libffm text. Arrays come as bare pointers."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import numba
 import numpy as np
 
 TAB, NEWLINE, RETURN, SPACE, HASH, PLUS, MINUS, DOT, ZERO, COLON = b"\t\n\r #+-.0:"
+E, Q, Q_I, Q_D = b"eqid"
 OK, BAD_LABEL, BAD_ID, NEGATIVE_ID, BAD_VALUE, INFINITE = range(6)
 ID_LIMIT = 2**31 - 1  # stands for every id from here up
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -14,6 +15,7 @@ POWERS = 10.0 ** np.arange(309)
 # Unsigned positions spare each read a test for a negative index.
 U = np.uint64
 _inline = numba.njit(inline="always")
+_plain = numba.njit(error_model="numpy", forceinline=True)  # so that no path for errors is left
 
 
 @_inline
@@ -36,7 +38,7 @@ def _ends_token(byte: Any) -> Any:
     return byte <= SPACE or byte == HASH
 
 
-@numba.njit(cache=True)
+@_plain
 def _float(text: Any, at: Any) -> Any:
     """(the number, or NaN if the token is not one; the position after it)."""
     sign = -1.0 if text[at] == MINUS else 1.0
@@ -54,7 +56,7 @@ def _float(text: Any, at: Any) -> Any:
         else:
             break
         at += U(1)
-    if text[at] | 32 == ord("e"):
+    if text[at] | 32 == E:
         negative = text[at + U(1)] == MINUS
         start = at + U(1 + (negative or text[at + U(1)] == PLUS))
         power, at = _integer(text, start)
@@ -67,19 +69,9 @@ def _float(text: Any, at: Any) -> Any:
     return sign * (number / scale if exponent < 0 else number * scale), at
 
 
-@numba.njit(cache=True, nogil=True)
-def count(text: Any) -> Any:
-    """At least the number of rows, and of entries."""
-    lines = colons = np.int32(0)
-    for at in range(len(text)):
-        lines = np.int32(lines + ((text[at] == NEWLINE) | (text[at] == RETURN)))
-        colons = np.int32(colons + (text[at] == COLON))
-    return lines, colons
-
-
-@numba.njit(cache=True, nogil=True)
-def scan(
-    text: Any, buckets: Any, labels: Any, starts: Any, ids: Any, values: Any, fields: Any
+@_plain
+def _scan(
+    text: Any, size: Any, buckets: Any, labels: Any, starts: Any, ids: Any, values: Any, fields: Any
 ) -> Any:
     """Parse whole lines into CSR arrays. A label that is absent is NaN.
 
@@ -92,7 +84,7 @@ def scan(
     at, rows, entries, with_field, not_one = U(0), 0, U(0), 0, 0
     label, started = np.nan, False
     starts[0] = 0
-    while at < U(len(text)):
+    while at < size:
         token = at
         number, at = _integer(text, at)
         if text[at] == COLON and at > token:
@@ -128,7 +120,7 @@ def scan(
         elif text[at] == HASH:
             while text[at] != NEWLINE and text[at] != RETURN:
                 at += U(1)
-        elif text[at] == ord("q") and text[at + U(1)] == ord("i") and text[at + U(2)] == ord("d"):
+        elif text[at] == Q and text[at + U(1)] == Q_I and text[at + U(2)] == Q_D:
             while not _ends_token(text[at]):
                 at += U(1)
         else:
@@ -140,3 +132,39 @@ def scan(
                 return status, token, 0, U(0), 0, 0
             started = True
     return OK, at, rows, entries, with_field, not_one
+
+
+def counter() -> Any:
+    """(text, size, out) → at least the number of rows, and of entries."""
+
+    @numba.cfunc("void(CPointer(u1), i8, CPointer(i8))")
+    def count(text: Any, size: Any, out: Any) -> None:
+        lines = colons = np.int32(0)
+        for at in range(size):
+            lines = np.int32(lines + ((text[at] == NEWLINE) | (text[at] == RETURN)))
+            colons = np.int32(colons + (text[at] == COLON))
+        out[0], out[1] = lines, colons
+
+    return count
+
+
+def scanner() -> Any:
+    """`_scan`, with its result in one more array."""
+    arrays = ", ".join(f"CPointer({kind})" for kind in ["f8", "i8", "i4", "f4", "i4", "i8"])
+
+    @numba.cfunc(f"void(CPointer(u1), u8, u8, {arrays})", error_model="numpy")
+    def scan(
+        text: Any,
+        size: Any,
+        buckets: Any,
+        labels: Any,
+        starts: Any,
+        ids: Any,
+        values: Any,
+        fields: Any,
+        out: Any,
+    ) -> None:
+        found = _scan(text, size, buckets, labels, starts, ids, values, fields)
+        out[0], out[1], out[2], out[3], out[4], out[5] = found
+
+    return scan

@@ -111,17 +111,18 @@ def _blocks(path: Path) -> Iterator[tuple[int, bytearray]]:
 
 
 def _scan(path: Path, offset: int, block: bytearray, buckets: int) -> Piece:
-    from fmjax.data import scanner
+    from fmjax.kernels.compiler import numba_function
 
     if len(block) >= 2**31:
         raise InputError(f"{path} has a line of more than 2 GB")
-    text = np.frombuffer(block, np.uint8)
-    lines, room = scanner.count(text)
+    text, out = np.frombuffer(block, np.uint8).ctypes, np.zeros(6, np.int64)
+    numba_function("fmjax.data.scanner", "counter", 3)(text, len(block), out.ctypes)
+    lines, room = out[:2].tolist()
     labels, starts = np.empty(lines), np.empty(lines + 1, np.int64)
     ids, values, fields = (np.empty(room, kind) for kind in (np.int32, np.float32, np.int32))
-    status, at, rows, entries, with_field, not_one = scanner.scan(
-        text, buckets, labels, starts, ids, values, fields
-    )
+    arrays = (array.ctypes for array in (labels, starts, ids, values, fields, out))
+    numba_function("fmjax.data.scanner", "scanner", 9)(text, len(block), buckets, *arrays)
+    status, at, rows, entries, with_field, not_one = out.tolist()
     if status:
         with open_bytes(path) as file:
             before = sum(

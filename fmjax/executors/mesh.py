@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fmjax.arrays import bucket, pad
 from fmjax.errors import InputError
-from fmjax.executors.xla import STEPS, xla_scores
+from fmjax.executors.xla import STEPS, in_batches, repeat, xla_scores
 from fmjax.models.interface import Model, Tree, map_marked
 from fmjax.rows import Batch, Dataset, Rows
 from fmjax.solvers.descent import Descent, Exchange, State
@@ -93,13 +93,10 @@ class MeshTrainer:
         exchange = Sharded() if shard else Replicated()
 
         def steps(state: State, batches: Batch, count: Array) -> tuple[State, Array]:
-            def body(i: int, carry: tuple[State, Array]) -> tuple[State, Array]:
-                state, loss = descent.step(
-                    carry[0], jax.tree.map(lambda a: a[i], batches), exchange
-                )
-                return state, carry[1].at[i].set(loss)
+            def step(state: State, i: Array) -> tuple[State, Array]:
+                return descent.step(state, jax.tree.map(lambda a: a[i], batches), exchange)
 
-            return jax.lax.fori_loop(0, count, body, (state, jnp.zeros(STEPS, jnp.float32)))
+            return repeat(step, state, count)
 
         def gather(params: Tree, ids: Array) -> Tree:
             found = _own_rows(self._model, params, ids)
@@ -114,8 +111,7 @@ class MeshTrainer:
         """`order` is that of all hosts, or [steps, rows] of this host's own, padded with −1."""
         hosts, host = jax.process_count(), jax.process_index()
         if order.ndim == 1:
-            order = pad(order, len(order) + -len(order) % self._batch_size, -1)
-            order = _filled(order.reshape(-1, self._batch_size), self._count)
+            order = _filled(in_batches(order, self._batch_size), self._count)
             order = np.split(order, hosts, 1)[host]
         order, width, losses = _filled(order, self._count // hosts), self._width(data.x), []
         sharding = NamedSharding(self._mesh, PartitionSpec(None, AXIS))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from fmjax.arrays import pad
-from fmjax.executors.xla import STEPS, XlaTrainer
+from fmjax.executors.xla import STEPS, XlaTrainer, in_batches, repeat
 from fmjax.rows import Batch, Dataset, Rows
 from fmjax.solvers.descent import State
 from fmjax.solvers.ranking import RankingDescent
@@ -44,7 +44,7 @@ class RankingTrainer(XlaTrainer):
                 jax.device_put((*data.x.padded(), data.y, data.weights)),
             )
         rng, size, losses = np.random.default_rng(order[:16]), self._batch_size, []
-        order = pad(order.astype(np.int32), len(order) + -len(order) % size, -1).reshape(-1, size)
+        order = in_batches(order.astype(np.int32), size)
         for first in range(0, len(order), STEPS):
             rows = order[first : first + STEPS]
             spread = (np.arange(self._count)[None] + rng.random((STEPS, self._count))) / self._count
@@ -63,7 +63,7 @@ def _steps(
 ) -> Any:
     (ids, values, taken, weight), (item_ids, item_values, shift) = data, items
 
-    def body(i: int, carry: tuple[State, Array]) -> tuple[State, Array]:
+    def step(state: State, i: Array) -> tuple[State, Array]:
         at, others = jnp.maximum(rows[i], 0), drawn[i]
         own, weights = taken[at], jnp.where(rows[i] >= 0, weight[at], 0)
         blocks = [
@@ -76,7 +76,6 @@ def _steps(
                 jnp.full(len(others), TOUCH),
             ),
         ]
-        state, loss = descent.step(carry[0], blocks)
-        return state, carry[1].at[i].set(loss)
+        return descent.step(state, blocks)
 
-    return jax.lax.fori_loop(0, count, body, (state, jnp.zeros(STEPS, jnp.float32)))
+    return repeat(step, state, count)

@@ -36,7 +36,7 @@ class XlaTrainer:
     def _upload(self, data: Dataset) -> None:
         x, y, weight = self._source = data
         arrays: tuple[Any, ...] = (None, x, None, None)
-        self._widths = None
+        self._widths: Any = None
         if isinstance(x, Rows):
             if x.starts is not None:
                 if x.ids.size >= 2**31:
@@ -52,17 +52,16 @@ class XlaTrainer:
     def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:
         if data is not self._source:
             self._upload(data)
-        batches = np.split(order, range(self._batch_size, len(order), self._batch_size))
         losses = []
-        for shapes, alike in groupby(map(self._blocks, batches), _shapes):
-            group = list(alike)
-            for first in range(0, len(group), STEPS):
-                part = group[first : first + STEPS]
-                stacked = [pad(np.stack([b[w] for b in part]), STEPS) for w in shapes]
+        for steps in self._runs(order.astype(np.int32, copy=False)):
+            length = len(next(iter(steps.values())))
+            for first in range(0, length, STEPS):
+                rows = [pad(each[first : first + STEPS], STEPS) for each in steps.values()]
+                count = min(length - first, STEPS)
                 self._state, loss = _steps(
-                    self._descent, self._state, self._data, stacked, len(part), tuple(shapes)
+                    self._descent, self._state, self._data, rows, count, tuple(steps)
                 )
-                losses.append((loss, len(part)))
+                losses.append((loss, count))
         return np.concatenate([np.asarray(loss)[:count] for loss, count in losses])
 
     def score(self, x: Any) -> np.ndarray:
@@ -89,11 +88,19 @@ class XlaTrainer:
     def snapshot(self, features: np.ndarray) -> Callable[[], None]:
         return partial(setattr, self, "_state", _copy(self._state))
 
-    def _blocks(self, batch: np.ndarray) -> dict[int, np.ndarray]:
-        """Row numbers by padded width, filled with −1. Long rows go apart from the others."""
-        batch = batch.astype(np.int32)
+    def _runs(self, order: np.ndarray) -> Iterator[dict[int, np.ndarray]]:
+        """Runs of batches of one shape: by padded width, [steps, rows] row numbers or −1."""
+        size = self._batch_size
         if self._widths is None:
-            return {0: pad(batch, self._batch_size, -1)}
+            yield {0: in_batches(order, size)}
+            return
+        batches = np.split(order, range(size, len(order), size))
+        for shapes, alike in groupby(map(self._blocks, batches), _shapes):
+            run = list(alike)
+            yield {width: np.stack([batch[width] for batch in run]) for width in shapes}
+
+    def _blocks(self, batch: np.ndarray) -> dict[int, np.ndarray]:
+        """Long rows go apart from the others."""
         return {
             width: pad(rows, min(self._batch_size, bucket(len(rows), 4)), -1)
             for width, rows in _by_width(batch, self._widths[batch])
@@ -103,16 +110,32 @@ class XlaTrainer:
 _gather = jax.jit(Model.gather, static_argnums=0)
 
 
+def in_batches(order: np.ndarray, size: int) -> np.ndarray:
+    """[steps, size] row numbers, with the last batch filled with −1."""
+    return pad(order, len(order) + -len(order) % size, -1).reshape(-1, size)
+
+
+def repeat(
+    step: Callable[[State, Array], tuple[State, Array]], state: State, count: Any
+) -> tuple[State, Array]:
+    """Take `count` steps, each given its number, and return [STEPS] losses."""
+
+    def body(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+        state, loss = step(carry[0], i)
+        return state, carry[1].at[i].set(loss.astype(jnp.float32))
+
+    return jax.lax.fori_loop(0, count, body, (state, jnp.zeros(STEPS, jnp.float32)))
+
+
 @partial(jax.jit, static_argnames=("descent", "widths"), donate_argnames="state")
 def _steps(
     descent: Descent, state: State, data: Any, rows: list[Array], count: int, widths: tuple[int]
 ) -> tuple[State, Array]:
-    def body(i: int, carry: tuple[State, Array]) -> tuple[State, Array]:
-        blocks = [_take(data, at[i], width) for at, width in zip(rows, widths, strict=True)]
-        state, loss = descent.step(carry[0], blocks)
-        return state, carry[1].at[i].set(loss.astype(jnp.float32))
+    def step(state: State, i: Array) -> tuple[State, Array]:
+        pairs = zip(rows, widths, strict=True)
+        return descent.step(state, [_take(data, at[i], width) for at, width in pairs])
 
-    return jax.lax.fori_loop(0, count, body, (state, jnp.zeros(STEPS, jnp.float32)))
+    return repeat(step, state, count)
 
 
 def _take(data: Any, rows: Array, width: int) -> Batch:

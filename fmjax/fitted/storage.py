@@ -5,12 +5,12 @@ docs/model-file.md describes the format.
 
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import msgspec
 import numpy as np
 import safetensors
 from safetensors.numpy import save_file
-from zlib_ng.zlib_ng import crc32
 
 from fmjax.arrays import all_finite
 from fmjax.errors import InputError

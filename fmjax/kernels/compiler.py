@@ -3,13 +3,18 @@
 import contextlib
 import ctypes
 import hashlib
+import re
 import threading
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import llvmlite
 from llvmlite import binding as llvm
 
+from fmjax.errors import Unsupported
 from fmjax.files import atomic, cache_folder
 
 ENTRY = "kernel"
@@ -20,6 +25,34 @@ _LOCK = threading.Lock()  # LLVM's global context is not safe across threads
 @lru_cache(maxsize=256)
 def compile_text(text: str) -> Any:
     """The function `kernel(arguments, thread)` of a module, as native code."""
+    return _native(text, lambda: text, _SIGNATURE)
+
+
+@cache
+def numba_function(module: str, name: str, arguments: int) -> Any:
+    """A numba function of pointers and 64-bit integers, which allocates and raises nothing.
+
+    `name` in that module returns it as a `cfunc`. Once the code is in the cache, no process needs
+    to import numba, which takes a second.
+    """
+
+    def text() -> str:
+        function = getattr(import_module(module), name)()
+        if re.search(r"^declare [^@]*@(?!llvm\.)", function.inspect_llvm(), re.MULTILINE):
+            raise Unsupported(function)
+        return function.inspect_llvm().replace(function.native_name, ENTRY)
+
+    spec: Any = find_spec(module)
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)
+    try:
+        return _native(name + spec.loader.get_source(module), text, signature)
+    except Unsupported as error:  # this numba left calls into its runtime, so it must stay loaded
+        native: Any = signature(error.args[0].address)
+        native.owner = error.args[0]
+        return native
+
+
+def _native(source: str, text: Callable[[], str], signature: Any) -> Any:
     with _LOCK:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -28,24 +61,24 @@ def compile_text(text: str) -> Any:
         machine = llvm.Target.from_triple(triple).create_target_machine(
             cpu, features, opt=3, jit=True
         )
-        key = hashlib.sha256(" ".join([llvmlite.__version__, triple, cpu, features, text]).encode())
-        code = _cached_object(key.hexdigest(), text, machine)
+        key = " ".join([llvmlite.__version__, triple, cpu, features, source])
+        code = _cached_object(hashlib.sha256(key.encode()).hexdigest(), text, machine)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        function: Any = _SIGNATURE(engine.get_function_address(ENTRY))
+        function: Any = signature(engine.get_function_address(ENTRY))
         function.engine = engine  # owns the code
         return function
 
 
-def _cached_object(key: str, text: str, machine: Any) -> bytes:
+def _cached_object(key: str, text: Callable[[], str], machine: Any) -> bytes:
     """A cache that is damaged or cannot be written only costs a compilation."""
     path = cache_folder() / "kernels" / key
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
-    code = _optimised_object(text, machine)
+    code = _optimised_object(text(), machine)
     with contextlib.suppress(OSError), atomic(path) as scratch:
         scratch.write_bytes(hashlib.sha256(code).digest() + code)
     return code

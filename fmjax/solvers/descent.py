@@ -199,7 +199,7 @@ class Descent:
         entry = jnp.arange(len(ids), dtype=jnp.int32)
         owner = state.owner.at[ids].set(entry, mode="drop")
         collector = owner.at[ids].get(mode="fill", fill_value=len(ids))
-        totals = jax.tree.map(lambda g: jax.ops.segment_sum(g, collector, len(ids)), per_entry)
+        totals = _segment_sums(per_entry, collector)
         distinct = jnp.where(collector == entry, ids, features)
         by_row = self.by_row(marks.row_state)
         rows_state = map_marked(lambda a: a.at[distinct].get(mode="clip"), by_row, state)
@@ -286,3 +286,13 @@ def complete(batch: Batch) -> Batch:
 def _entries(*blocks: Array) -> Array:
     """[rows, m, …] blocks as one [entries, …] array."""
     return jnp.concatenate([block.reshape(-1, *block.shape[2:]) for block in blocks])
+
+
+def _segment_sums(per_entry: Tree, segments: Array) -> Tree:
+    """Of every leaf, in one scatter: on a GPU each scatter queues at the common features."""
+    leaves, structure = jax.tree.flatten(per_entry)
+    flat = [leaf.reshape(len(segments), -1) for leaf in leaves]
+    totals = jax.ops.segment_sum(jnp.concatenate(flat, 1), segments, len(segments))
+    parts = jnp.split(totals, np.cumsum([a.shape[1] for a in flat])[:-1], 1)
+    pairs = zip(parts, leaves, strict=True)
+    return jax.tree.unflatten(structure, [p.reshape(a.shape).astype(a.dtype) for p, a in pairs])

@@ -1,7 +1,7 @@
 """The data of a sweep, and the sweep over the tables in pure JAX.
 
 Features that never share a row are independent given the rest. A stage is a run of such features,
-and one column of [w, V] is updated for a whole stage at once, with two segment sums and a gather.
+and one column of [w, V] is updated for a whole stage at once, with a segment sum and a gather.
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ import numpy as np
 from fmjax.models.conditional import conditional
 from fmjax.models.forms import Params, score_sparse
 from fmjax.rows import Rows
-from fmjax.solvers.backends import Backend, OnDevice
+from fmjax.solvers.backends import Backend, OnDevice, segment_sum
 
 
 @jax.tree_util.register_dataclass
@@ -65,7 +65,8 @@ class SweepData:
             def column(e: Any, each: Any) -> Any:
                 is_w, old, q, (precision, mean), noise = each
                 h = x * jnp.where(is_w, 1, q - x * old[ids])
-                hh, he = (jax.ops.segment_sum(self.weight * h * a, ids, features) for a in (h, e))
+                products = (self.weight * h)[:, None] * jnp.column_stack([h, e])
+                hh, he = segment_sum(products, ids, features).T
                 new = jnp.where(
                     inside, conditional(old, hh, he, alpha, precision, mean, noise), old
                 )
@@ -83,7 +84,7 @@ class SweepData:
 
 @jax.jit
 def _scores(params: Params, ids: Any, values: Any) -> Any:
-    return jax.lax.map(lambda row: score_sparse(params, *row), (ids.T, values.T), batch_size=4096)
+    return jax.lax.map(lambda row: score_sparse(params, *row), (ids.T, values.T), batch_size=2**16)
 
 
 def stage_bounds(rows: Rows) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Where an epoch's rows come from, a part at a time: memory, or shards on disk."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
 import jax
@@ -12,6 +12,7 @@ from fmjax.errors import InputError
 from fmjax.rows import Dataset, Rows, entry_count
 
 ENTRIES_PER_PART = 2**23  # between two chances for Ctrl-C, a checkpoint and the progress bar
+DRAWN_AHEAD = 100_000  # rows; fewer are shuffled sooner than a thread starts
 # Equal runs of a shard's rows. A batch draws on all alike, and a host reads only its own.
 LANES = 64
 
@@ -36,6 +37,9 @@ class InMemory:
     def __init__(self, data: Dataset) -> None:
         self.sample = data
         self._used = np.arange(len(data.y)) if data.weight is None else np.flatnonzero(data.weight)
+        if len(data.y) < 2**31:  # half the memory to shuffle
+            self._used = self._used.astype(np.int32)
+        self._drawn: tuple[int, Future[np.ndarray]] | None = None
         self.rows = len(self._used)
         self.weight = float(self.rows if data.weight is None else data.weight.sum(dtype=np.float64))
 
@@ -48,13 +52,25 @@ class InMemory:
         )
 
     def parts(self, plan: Any, epoch: int, skip: int) -> Iterator[Part]:
-        x, order = self.sample.x, self._used
-        if plan.shuffle:
-            order = np.random.default_rng([plan.seed, epoch]).permutation(order)
+        x = self.sample.x
+        order = self._shuffled(plan, epoch) if plan.shuffle else self._used
         rows = ENTRIES_PER_PART * len(x) // max(entry_count(x), len(x))
         size = max(rows // plan.batch_size, 1) * plan.batch_size
         for first in range(skip * size, self.rows, size):
             yield self.sample, order[first : first + size], min((first + size) / self.rows, 1)
+
+    def _shuffled(self, plan: Any, epoch: int) -> np.ndarray:
+        """The next epoch's order is drawn while this one trains, so no device waits for it."""
+
+        def draw(number: int) -> np.ndarray:
+            return np.random.default_rng([plan.seed, number]).permutation(self._used)
+
+        order = self._drawn[1].result() if self._drawn and self._drawn[0] == epoch else draw(epoch)
+        if epoch < plan.epochs and self.rows >= DRAWN_AHEAD:
+            drawer = ThreadPoolExecutor(1)
+            self._drawn = epoch + 1, drawer.submit(draw, epoch + 1)
+            drawer.shutdown(wait=False)
+        return order
 
 
 class OnDisk:
