@@ -31,4 +31,4 @@ $(VENV)/.installed-dev: pyproject.toml | $(VENV)/bin/pip
 # The XLA paths on JAX's default device, then their speed beside PyTorch's on the same.
 device: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m pytest -q tests/test_forms.py tests/test_device.py
-	$(VENV)/bin/python experiments/benchmark/run.py --peers $(PEERS) '^device'
+	$(VENV)/bin/python experiments/benchmark/run.py --peers $(PEERS) --device

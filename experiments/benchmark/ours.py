@@ -1,14 +1,13 @@
 """fmjax's side of each case, through its public interfaces."""
 
 import os
-import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 import numpy as np
-from timing import log_loss, serve, timed
-from workloads import Workload, dense_rows, flights_csv, interactions, quality, real
+from timing import log_loss, serve, timed, timed_process
+from workloads import Workload, dense_rows, quality, real
 
 import fmjax
 
@@ -44,12 +43,17 @@ def _train(
     )
 
 
+def _epochs(train: Callable) -> dict:
+    """`cold` is the first epoch with all that comes before it, such as compiling."""
+    began = time.perf_counter()
+    later = [epoch["seconds"] for epoch in train().history[1:]]
+    return {"cold": time.perf_counter() - began - sum(later), "seconds": np.median(later)}
+
+
 def epoch(work: Workload, **options: object) -> dict:
-    history = _train(*_rows(work)[:2], epochs=3, **options).history
-    return {
-        "cold": history[0]["seconds"],
-        "seconds": np.median([h["seconds"] for h in history[1:]]),
-    }
+    x, y, *_ = _rows(work)
+    epochs = 4 if work.rows > 10**5 else 12
+    return _epochs(lambda: _train(x, y, epochs=epochs, **options))
 
 
 def converge(work: Workload) -> dict:
@@ -67,21 +71,21 @@ def parse(work: Workload) -> dict:
     return timed(lambda: as_source(work.text()))
 
 
-def _process(*arguments: str) -> dict:
-    return timed(
-        lambda: subprocess.run([sys.executable, *arguments], stdout=subprocess.DEVNULL, check=True),
-        6,
-    ) | {"peak_gb": None}
-
-
-def _command(*arguments: str) -> dict:
+def _command(*arguments: object, output: str = "--out") -> dict:
     """The first call has an empty cache of compiled code."""
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FMJAX_CACHE"] = folder
-        return _process("-m", "fmjax", *arguments, "--out", folder + "/run", "--overwrite")
+        more = [output, folder + "/out", *["--overwrite"] * (output == "--out")]
+        return timed_process("from fmjax.cli import main; assert not main()", *arguments, *more)
 
 
-def command(work: Workload, epochs: int) -> dict:
+def _model_command(name: str, estimator: object, *arguments: object) -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        estimator.save(folder + "/model")
+        return _command(name, folder + "/model", *arguments, output="-o")
+
+
+def fit_command(work: Workload, epochs: int) -> dict:
     return _command("fit", work.text(), f"epochs={epochs}", "early_stopping=false")
 
 
@@ -90,7 +94,12 @@ def flights_command() -> dict:
 
 
 def import_allowance() -> dict:
-    return {"seconds": 1.5 * _process("-c", "import jax, optax")["seconds"] + 2, "peak_gb": None}
+    return {"seconds": 1.5 * timed_process("import jax, optax")["seconds"] + 2, "peak_gb": None}
+
+
+def on_host(job: str, **options: object) -> dict:
+    """Another job, on the CPU kernels beside an accelerator."""
+    return globals()[job](executor="fused", **options)
 
 
 def fit(work: Workload, epochs: int = 1, **options: object) -> dict:
@@ -142,71 +151,109 @@ def dense(rows: int, features: int, batch_size: int) -> dict:
 
     params = fmjax.init(jax.random.key(0), features=features, rank=16)
     options = {"optimizer": optax.adagrad(0.01), "epochs": 7, "batch_size": batch_size}
-    history = fmjax.train(params, *dense_rows(rows, features), task="regression", **options).history
-    return {
-        "cold": history[0]["seconds"],
-        "seconds": np.median([h["seconds"] for h in history[1:]]),
-    }
+    x, y = dense_rows(rows, features)
+    return _epochs(lambda: fmjax.train(params, x, y, task="regression", **options))
 
 
-def gibbs(data: str, rank: int, sweeps: int, sets: bool = False) -> dict:
+def gibbs_function(work: Workload, rank: int, sweeps: int) -> dict:
+    import jax
+
+    x, y, *_ = _rows(work)
+    params = fmjax.init(jax.random.key(0), features=x.features, rank=rank, scale=0.1)
+    init, step = fmjax.gibbs_solver("binary")
+
+    def sample() -> None:
+        data = fmjax.sweep_data(x, y, task="binary", executor="auto")
+        state = init(params, data)
+        for _ in range(sweeps):
+            state, _ = step(state, data)
+
+    return timed(sample)
+
+
+def gibbs(work: Workload, rank: int, sweeps: int, **options: object) -> dict:
+    x, y, x_test, y_test = work.matrices()
+    model = fmjax.FMClassifier(rank, solver="gibbs", epochs=sweeps, **options)
+    found = timed(lambda: model.fit(x, y))
+    return found | {"log_loss": log_loss(model.predict_proba(x_test)[:, 1], y_test)}
+
+
+def gibbs_command(work: Workload, rank: int, sweeps: int) -> dict:
+    return _command("fit", work.text(), "target=y", "solver=gibbs", f"{rank=}", f"epochs={sweeps}")
+
+
+def gibbs_real(data: str, rank: int, sweeps: int, sets: bool = False, **options: object) -> dict:
     x, y, x_test, y_test = real(data)
-    implicit = [("user", "item"), ("item", "user")] if sets else None
+    options["implicit"] = [("user", "item"), ("item", "user")] if sets else None
     kind = fmjax.FMClassifier if y.max() == 1 else fmjax.FMRegressor
-    model = kind(rank, solver="gibbs", epochs=sweeps, categorical=list(x), implicit=implicit)
+    model = kind(rank, solver="gibbs", epochs=sweeps, categorical=list(x), **options)
     found = timed(lambda: model.fit(x, y))
     predicted = model.predict_proba(x_test)[:, 1] if y.max() == 1 else model.predict(x_test)
     return found | quality(predicted, y_test)
 
 
-def rank(data: str, **options: object) -> dict:
-    (x, _, test, _), model = real(data), fmjax.FMRanker(**options)
+def rank(work: Workload | None = None, data: str = "", **options: object) -> dict:
+    model = fmjax.FMRanker(**options)
+    if work:
+        table = work.table()[["user", "item"]]
+        return timed(lambda: model.fit(table))
+    x, _, test, _ = real(data)
     return timed(lambda: model.fit(x)) | {"ndcg": model.score(test)}
 
 
-def top_k(users: int, items: int) -> dict:
-    """The ratio to the matrix product alone, and the share of a sample that equals brute force."""
-    table = interactions(users, items)
-    model = fmjax.FMRanker(epochs=1).fit(table).model_
-    found = timed(lambda: model.recommend(np.arange(users), 10))
-    (ids, p), q = (
-        model.recommender().item_vectors(),
-        model.recommender().query_vectors(np.arange(users)),
-    )
-    scores = q[:50] @ p.T
-    for user in range(50):
-        scores[user, np.isin(ids, table["item"][table["user"] == user])] = -np.inf
-    same = ids[np.argsort(-scores)[:, :10]].ravel() == model.recommend(np.arange(50), 10).item
-    some, out = min(users, 256), np.empty((min(users, 256), min(items, 4096)), "f4")
-    tile = timed(lambda: np.matmul(q[:some], p[:4096].T, out=out), 0.5)["seconds"]
-    return found | {
-        "exact": same.mean(),
-        "over_product": found["seconds"] / (tile * users * items / out.size),
-    }
+def rank_command(work: Workload) -> dict:
+    return _command("fit", work.text(), "task=ranking", "rank=32")
 
 
-def _flights_model(rows: int) -> tuple:
+def _ranker(work: Workload) -> tuple:
+    table = work.table()[["user", "item"]]
+    return fmjax.FMRanker(epochs=1).fit(table), table
+
+
+def top_k(work: Workload) -> dict:
+    """For every user; and the share of a sample that equals brute force."""
+    model, table = _ranker(work)
+    users = np.unique(table.user)
+    found = timed(lambda: model.recommend(users, 10))
+    finder, some = model.model_.recommender(), users[:30]
+    ids, vectors = finder.item_vectors()
+    scores = finder.query_vectors(some) @ vectors.T
+    for row, user in zip(scores, some, strict=True):
+        row[np.isin(ids, table.item[table.user == user])] = -np.inf
+    best = np.argsort(-scores)[:, :10]
+    best = ids[best][np.take_along_axis(scores, best, 1) > -np.inf]
+    return found | {"exact": np.mean(best == model.recommend(some, 10).item)}
+
+
+def top_k_command(work: Workload) -> dict:
+    return _model_command("recommend", _ranker(work)[0])
+
+
+def _flights_model():
     x, y, *_ = real("flights")
-    return fmjax.FMClassifier(epochs=1, early_stopping=False, categorical=list(x)).fit(x, y), x[
-        :rows
-    ]
+    return fmjax.FMClassifier(epochs=1, early_stopping=False, categorical=list(x)).fit(x, y)
 
 
-def explain(rows: int) -> dict:
-    model, x = _flights_model(rows)
+def explain(work: Workload) -> dict:
+    model, x = _flights_model(), work.table()
     return timed(lambda: model.explain(x).values)
 
 
-def encode(rows: int) -> dict:
-    model, x = _flights_model(rows)
+def explain_command(work: Workload) -> dict:
+    return _model_command("explain", _flights_model(), work.text())
+
+
+def encode(work: Workload) -> dict:
+    model, x = _flights_model(), work.table()
     return timed(lambda: model.model_.encode(x))
 
 
-def read_table(rows: int) -> dict:
+def read_table(work: Workload) -> dict:
     from fmjax.data.sources import as_source
 
-    with flights_csv(rows) as path:
-        return timed(lambda: [table[name] for table in [as_source(path)] for name in table.names])
+    return timed(
+        lambda: [table[name] for table in [as_source(work.text())] for name in table.names]
+    )
 
 
 def save_and_load(work: Workload) -> dict:
@@ -217,15 +264,10 @@ def save_and_load(work: Workload) -> dict:
 
 def predict_command(work: Workload) -> dict:
     x, y, *_ = work.matrices()
-    with tempfile.TemporaryDirectory() as folder:
-        _small_fit(x[:10_000], y[:10_000]).save(folder + "/model")
-        del x, y
-        return _process(
-            "-m", "fmjax", "predict", folder + "/model", work.text(), "-o", folder + "/out"
-        )
+    return _model_command("predict", _small_fit(x[:10_000], y[:10_000]), work.text())
 
 
-def stream(work: Workload, copies: int) -> dict:
+def stream(work: Workload, copies: int = 1) -> dict:
     """Seconds an epoch for each copy of the file, so that it compares with an epoch in memory."""
     with tempfile.TemporaryDirectory(dir=work.stem.parent) as folder:
         os.environ["FMJAX_CACHE"] = folder + "/cache"

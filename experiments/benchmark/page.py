@@ -2,12 +2,10 @@
 
 from pathlib import Path
 
-from cases import CASES
-
 PEERS = {"xlearn": "xLearn", "modern": "modern-fm", "torch": "PyTorch", "myfm": "myFM"}
 PEERS |= {"lightfm": "LightFM", "sklearn": "scikit-learn", "torch_deepfm": "torchfm"}
 OURS = {"ours:epoch": "our click log", "ours:stream": "1 M in memory"}
-OURS |= {"ours:import_allowance": "1.5 × import + 2 s"}
+OURS |= {"ours:import_allowance": "1.5 × import + 2 s", "ours:on_host": "our CPU kernels"}
 HEAD = (
     "| Case | fmjax | First call | Against | Its time | Ratio | Peak GB | Quality |\n"
     + "|---" * 8
@@ -45,22 +43,21 @@ def row(found: dict) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def write_page(results: dict, folder: Path) -> None:
-    """`results.md` and `ratios.png`, of every case that has been run."""
+def write_page(found: list[dict], stem: Path) -> None:
+    """The table as `stem.md`, and the chart as `stem.png`."""
     from matplotlib.figure import Figure
 
-    found = [results[key] for case in CASES if (key := f"{case.group}: {case.name}") in results]
-    (folder / "results.md").write_text("\n".join([HEAD, *map(row, found), ""]))
+    stem.with_suffix(".md").write_text("\n".join([HEAD, *map(row, found), ""]))
     ratios = {
         f"{f['group']}: {f['name']}": f["peer"]["seconds"] / f["ours"]["seconds"]
         for f in found
         if "peer" in f and f["peer_job"] not in OURS
     }
-    figure = Figure((8, 1 + 0.21 * len(ratios)), layout="constrained")
+    figure = Figure((8, 1 + 0.19 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     colours = ["#1f6fb2" if ratio >= 2 else "#d9661f" for ratio in ratios.values()]
     axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
     axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(ratios), -1))
     axes.set_xticks([0.5, 1, 2, 4, 8, 16], ["½", 1, 2, 4, 8, 16])
     axes.grid(axis="x")
-    figure.savefig(folder / "ratios.png", dpi=80)
+    figure.savefig(stem.with_suffix(".png"), dpi=80)

@@ -3,77 +3,119 @@
 import os
 import pickle
 import re
-import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from timing import log_loss, serve, timed
-from workloads import Workload, dense_rows, flights_csv, interactions, quality, real
+from timing import log_loss, peak_gb, process, serve, timed, timed_process
+from workloads import Workload, dense_rows, quality, real
 
 CORES = len(os.sched_getaffinity(0))
 XLEARN = """
-import json, sys, xlearn
-sys.path.insert(0, {here!r})
-from timing import peak_gb
+import xlearn
 model = xlearn.create_{kind}()
 model.setTrain({train!r})
 if {test!r}: model.setValidate({test!r})
 model.disableEarlyStop(); model.disableNorm()
 model.fit({settings}, {out!r})
-print("peak", peak_gb())
+"""
+XLEARN_PREDICT = """
+import sys, xlearn
+model = xlearn.create_fm()
+model.setTest(sys.argv[1]); model.setSigmoid()
+model.predict(sys.argv[2] + ".model", sys.argv[2] + ".out")
+"""
+MYFM = """
+import pickle, sys, myfm, numpy as np, pandas as pd, scipy.sparse as sp
+table, rank, sweeps = pd.read_csv(sys.argv[1]), int(sys.argv[3]), int(sys.argv[4])
+sizes = [table.user.max() + 1, table.item.max() + 1]
+ids = np.column_stack([table.user, table.item + sizes[0]]).ravel()
+x = sp.csr_matrix((np.ones(len(ids)), ids, np.arange(0, len(ids) + 1, 2)))
+options = dict(n_iter=sweeps, n_kept_samples=sweeps - min(5, sweeps // 2), group_shapes=sizes)
+model = myfm.MyFMClassifier(rank).fit(x, table.y.to_numpy(), **options)
+pickle.dump(model, open(sys.argv[2], "wb"))
+"""
+IMPLICIT = """
+import sys, numpy as np, pandas as pd, scipy.sparse as sp, threadpoolctl
+from implicit.cpu.als import AlternatingLeastSquares
+threadpoolctl.threadpool_limits(1, "blas")
+table = pd.read_csv(sys.argv[1])
+x = sp.csr_matrix((np.ones(len(table), "f4"), (table.user, table.item)))
+model = AlternatingLeastSquares(32, 10, 2, iterations=int(sys.argv[3]), random_state=0)
+model.fit(x, False)
+model.save(sys.argv[2] + ".als.npz"); sp.save_npz(sys.argv[2] + ".seen.npz", x, compressed=False)
+"""
+IMPLICIT_TOP_K = """
+import sys, numpy as np, pandas as pd, scipy.sparse as sp
+from implicit.cpu.als import AlternatingLeastSquares
+model = AlternatingLeastSquares.load(sys.argv[1] + ".als.npz")
+x = sp.load_npz(sys.argv[1] + ".seen.npz")
+users = np.arange(x.shape[0])
+items, scores = model.recommend(users, x, 10)
+frame = pd.DataFrame({"user": users.repeat(10), "item": items.ravel(), "score": scores.ravel()})
+frame.to_csv(sys.argv[1] + ".out", index=False)
 """
 
 
-def _xlearn(work: Workload, kind: str, test: bool, cached: bool, **settings: float) -> dict:
+def _xlearn_code(work: Workload, kind: str = "fm", test: bool = False, **settings: float) -> str:
     """Without row normalisation and with a small rate, where it is most accurate."""
-    settings = {"task": "binary", "opt": "adagrad", "lr": 0.02, "lambda": 2e-5} | settings
-    if not cached:  # it keeps the rows that it has parsed beside the file
-        Path(work.text() + ".bin").unlink(missing_ok=True)
-    code = XLEARN.format(
-        here=str(Path(__file__).parent),
+    usual = {"task": "binary", "opt": "adagrad", "lr": 0.02, "lambda": 2e-5, "k": 16, "init": 0.1}
+    return XLEARN.format(
         kind=kind,
         train=work.text("train", kind == "ffm"),
         test=work.text("test", kind == "ffm") if test else "",
-        settings=settings | {"nthread": CORES, "init": 0.1},
+        settings=usual | settings | {"nthread": CORES},
         out=f"{work.stem}.model",
     )
-    began, environment = time.perf_counter(), {"USER": "benchmark"} | os.environ
-    text = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
-    whole, text = time.perf_counter() - began, re.sub(r"\x1b\[\d+m", "", text)
-    epochs = np.array([row.split() for row in re.findall(r"% +\] +(.*)", text)], float)
+
+
+def _xlearn(work: Workload, **options: object) -> dict:
+    """From its own log, which counts in hundredths of a second."""
+    text = re.sub(r"\x1b\[\d+m", "", process(_xlearn_code(work, **options)))
     return {
-        "whole": whole,
-        "epochs": epochs,
+        "epochs": np.array([row.split() for row in re.findall(r"% +\] +(.*)", text)], float),
         "parse": float(re.search(r"reading problem: ([\d.]+)", text)[1]),
-        "peak_gb": float(text.split()[-1]),
+        "total": float(re.search(r"Total time cost: ([\d.]+)", text)[1]),
+        "peak_gb": peak_gb(text),
     }
 
 
-def xlearn_epoch(work: Workload, rank: int = 16, model: str = "fm", **_: object) -> dict:
-    """From its own log, which counts in hundredths of a second."""
-    found = _xlearn(work, model, False, True, k=rank, epoch=3 if work.rows > 10**5 else 20)
+def _forget(work: Workload) -> None:
+    """xLearn keeps the rows that it has parsed beside the file."""
+    Path(work.text() + ".bin").unlink(missing_ok=True)
+
+
+def xlearn_epoch(work: Workload, rank: int = 16, model: str = "fm") -> dict:
+    if work.rows < 10**5:  # too quick for its log
+        _, one, many = (_xlearn(work, kind=model, k=rank, epoch=n) for n in (1, 1, 201))
+        return {"seconds": (many["total"] - one["total"]) / 200, "peak_gb": many["peak_gb"]}
+    found = _xlearn(work, kind=model, k=rank, epoch=3 if work.rows > 10**5 else 12)
     return {"seconds": float(np.mean(found["epochs"][1:, -1])), "peak_gb": found["peak_gb"]}
 
 
 def xlearn_converge(work: Workload) -> dict:
-    """Its best test log loss over two rates, and the training time until then."""
-    runs = [_xlearn(work, "fm", True, True, k=16, epoch=4, lr=lr) for lr in (0.02, 0.05)]
+    """Its best validation log loss over two rates, and the training time until then."""
+    runs = [_xlearn(work, test=True, epoch=3, lr=lr) for lr in (0.02, 0.05)]
     epochs = min((run["epochs"] for run in runs), key=lambda e: e[:, 2].min())
     best = epochs[:, 2].argmin()
-    seconds = (best + 1) * xlearn_epoch(work)["seconds"]
-    return {"seconds": seconds, "log_loss": epochs[best, 2], "peak_gb": None}
+    seconds = epochs[: best + 1, -1].sum()
+    return {"seconds": seconds, "log_loss": epochs[best, 2], "peak_gb": runs[0]["peak_gb"]}
 
 
 def xlearn_parse(work: Workload) -> dict:
-    return {"seconds": _xlearn(work, "fm", False, False, k=4, epoch=1)["parse"], "peak_gb": None}
+    _forget(work)
+    return {"seconds": _xlearn(work, k=4, epoch=1)["parse"], "peak_gb": None}
 
 
-def xlearn_command(work: Workload, epochs: int) -> dict:
-    found = _xlearn(work, "fm", False, False, k=16, epoch=epochs)
-    return {"seconds": found["whole"], "peak_gb": found["peak_gb"]}
+def xlearn_fit(work: Workload, epochs: int) -> dict:
+    return timed_process(_xlearn_code(work, epoch=epochs), before=lambda: _forget(work))
+
+
+def xlearn_predict(work: Workload) -> dict:
+    _xlearn(work, epoch=1)
+    return timed_process(XLEARN_PREDICT, work.text(), work.stem, before=lambda: _forget(work))
 
 
 def _modern_fm(rank: int = 16, epochs: int = 1, optimizer: str = "adagrad"):
@@ -97,46 +139,101 @@ def modern_fm_score(work: Workload, first: int | None = None) -> dict:
     return timed(lambda: model.predict_proba(part))
 
 
-def torch_dense(rows: int, features: int, batch_size: int) -> dict:
+def _torch() -> tuple:
     import torch
 
-    x, y = map(torch.from_numpy, dense_rows(rows, features))
-    w0, w, v = params = [torch.zeros(()), torch.zeros(features), 0.01 * torch.randn(features, 16)]
-    optimizer = torch.optim.Adagrad([p.requires_grad_() for p in params], 0.01)
+    return torch, "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _torch_epoch(rows: int, batch_size: int, loss_of: Callable, optimizer: object) -> float:
+    torch, device = _torch()
 
     def epoch() -> None:
-        for at in torch.randperm(rows).split(batch_size):
-            batch = x.index_select(0, at)
-            scores = w0 + batch @ w + ((batch @ v) ** 2 - batch**2 @ v**2).sum(1) / 2
+        for at in torch.randperm(rows, device=device).split(batch_size):
             optimizer.zero_grad()
-            (((scores - y[at]) ** 2).sum() / 2).backward()
+            loss = loss_of(at)
+            loss.backward()
             optimizer.step()
+        loss.item()  # waits for the device
 
-    return timed(epoch)
+    return timed(epoch, 1)["seconds"]
+
+
+def torch_dense(rows: int, features: int, batch_size: int) -> dict:
+    torch, device = _torch()
+    x, y = (torch.from_numpy(array).to(device) for array in dense_rows(rows, features))
+    starts = torch.zeros(()), torch.zeros(features), 0.01 * torch.randn(features, 16)
+    w0, w, v = params = [start.to(device).requires_grad_() for start in starts]
+
+    def loss_of(at):
+        batch = x.index_select(0, at)
+        scores = w0 + batch @ w + ((batch @ v) ** 2 - batch**2 @ v**2).sum(1) / 2
+        return ((scores - y[at]) ** 2).sum() / 2
+
+    return {"seconds": _torch_epoch(rows, batch_size, loss_of, torch.optim.Adagrad(params, 0.01))}
+
+
+def torch_fm(work: Workload, batch_size: int) -> dict:
+    """The faster of sparse and dense Adagrad. An epoch, from 100 batches."""
+    torch, device = _torch()
+    arrays, rows = work.arrays(), min(100 * batch_size, work.rows)
+    ids, y = (torch.from_numpy(arrays[name][:rows]).to(device) for name in ("ids", "y"))
+
+    def seconds(sparse: bool) -> float:
+        features = arrays["dims"].sum()
+        w, v = (torch.nn.Embedding(features, k, sparse=sparse, device=device) for k in (1, 16))
+        tables = [torch.nn.init.normal_(table.weight, 0, 0.01) for table in (w, v)]
+
+        def loss_of(at):
+            vectors = v(ids[at])
+            scores = w(ids[at]).sum((1, 2)) + (vectors.sum(1) ** 2 - (vectors**2).sum(1)).sum(1) / 2
+            loss = torch.nn.functional.binary_cross_entropy_with_logits
+            return loss(scores, y[at], reduction="sum")
+
+        return _torch_epoch(rows, batch_size, loss_of, torch.optim.Adagrad(tables, 0.03))
+
+    return {"seconds": min(map(seconds, (True, False))) * work.rows / rows}
 
 
 def torch_deepfm(work: Workload, **_: object) -> dict:
-    """An epoch, from the time of its first 20 batches: with its Adam, a whole one takes minutes."""
-    import torch
+    """An epoch, from 20 batches: with its Adam, a whole one takes minutes on a CPU."""
     from torchfm.model.dfm import DeepFactorizationMachineModel
 
-    arrays, size = work.arrays(), 20 * 1024
-    dims, y = arrays["dims"], torch.from_numpy(arrays["y"][:size])
-    ids = torch.from_numpy(arrays["ids"][:size] - (np.cumsum(dims) - dims))
+    torch, device = _torch()
+    arrays, rows = work.arrays(), 20 * 1024
+    dims, y = arrays["dims"], torch.from_numpy(arrays["y"][:rows]).to(device)
+    ids = torch.from_numpy(arrays["ids"][:rows] - (np.cumsum(dims) - dims)).to(device)
     np.long = np.int64  # torchfm predates its removal
-    model = DeepFactorizationMachineModel(dims, 16, (16, 16), 0.0)
+    model = DeepFactorizationMachineModel(dims, 16, (16, 16), 0.0).to(device)
+
+    def loss_of(at):
+        return torch.nn.functional.binary_cross_entropy(model(ids[at]), y[at])
+
     optimizer = torch.optim.Adam(model.parameters(), 0.001)
-
-    def steps() -> None:
-        for at in torch.randperm(size).split(1024):
-            optimizer.zero_grad()
-            torch.nn.functional.binary_cross_entropy(model(ids[at]), y[at]).backward()
-            optimizer.step()
-
-    return {"seconds": timed(steps)["seconds"] * work.rows / size}
+    return {"seconds": _torch_epoch(rows, 1024, loss_of, optimizer) * work.rows / rows}
 
 
-def myfm_gibbs(data: str, rank: int, sweeps: int, sets: bool = False) -> dict:
+def myfm_fit(work: Workload, rank: int, sweeps: int) -> dict:
+    import myfm
+    from scipy.sparse import csr_matrix
+
+    x, y, x_test, y_test = work.matrices()
+    x, model = csr_matrix(x, dtype=float), myfm.MyFMClassifier(rank)
+    options = {
+        "n_kept_samples": sweeps - min(5, sweeps // 2),
+        "group_shapes": work.arrays()["dims"],
+    }
+    found = timed(lambda: model.fit(x, y, n_iter=sweeps, **options))
+    return found | {
+        "log_loss": log_loss(model.predict_proba(csr_matrix(x_test, dtype=float)), y_test)
+    }
+
+
+def myfm_command(work: Workload, rank: int, sweeps: int) -> dict:
+    return timed_process(MYFM, work.text(), f"{work.stem}.model", rank, sweeps)
+
+
+def myfm_real(data: str, rank: int, sweeps: int, sets: bool = False) -> dict:
     import myfm
     from scipy.sparse import csr_matrix
     from sklearn.preprocessing import OneHotEncoder, normalize
@@ -163,10 +260,10 @@ def myfm_gibbs(data: str, rank: int, sweeps: int, sets: bool = False) -> dict:
     return {"seconds": seconds} | quality(predict(test, blocks[1]), y_test)
 
 
-def _pairs(*tables: dict) -> list:
+def _pairs(*tables: dict, like: list | None = None) -> list:
     from scipy.sparse import csr_matrix
 
-    shape = [max(table[name].max() for table in tables) + 1 for name in ("user", "item")]
+    shape = [max(table[name].max() for table in like or tables) + 1 for name in ("user", "item")]
     return [
         csr_matrix((np.ones(len(t["user"]), "f4"), (t["user"], t["item"])), shape) for t in tables
     ]
@@ -187,13 +284,26 @@ def _implicit(sweeps: int):
         return AlternatingLeastSquares(32, 10, 2, iterations=sweeps, random_state=0)
 
 
-def implicit_rank(data: str, **_: object) -> dict:
+def implicit_rank(work: Workload | None = None, data: str = "") -> dict:
+    """As ours, from a table."""
     from threadpoolctl import threadpool_limits
 
-    (train, test), models = _pairs(*real(data)[::2]), []
+    tables, models = [work.table()] if work else real(data)[::2], []
+
+    def fit() -> None:
+        models[:] = [_implicit(15)]
+        models[0].fit(_pairs(tables[0], like=tables)[0], False)
+
     with threadpool_limits(1, "blas"):
-        found = timed(lambda: models.append(_implicit(15)) or models[-1].fit(train, False))
-    return found | {"ndcg": _ndcg(models[-1].user_factors @ models[-1].item_factors.T, train, test)}
+        found = timed(fit)
+    if work:
+        return found
+    scores = models[0].user_factors @ models[0].item_factors.T
+    return found | {"ndcg": _ndcg(scores, *_pairs(*tables))}
+
+
+def implicit_rank_command(work: Workload) -> dict:
+    return timed_process(IMPLICIT, work.text(), work.stem, 15)
 
 
 def lightfm_rank(data: str, **_: object) -> dict:
@@ -206,25 +316,28 @@ def lightfm_rank(data: str, **_: object) -> dict:
     return {"seconds": seconds, "ndcg": _ndcg(scores + model.item_biases, train, test)}
 
 
-def implicit_top_k(users: int, items: int) -> dict:
-    [train], model = _pairs(interactions(users, items)), _implicit(1)
+def implicit_top_k(work: Workload) -> dict:
+    [train], model = _pairs(work.table()), _implicit(1)
     model.fit(train, False)
-    return timed(lambda: model.recommend(np.arange(users), train, 10))
+    return timed(lambda: model.recommend(np.arange(train.shape[0]), train, 10))
 
 
-def sklearn_encode(rows: int) -> dict:
+def implicit_top_k_command(work: Workload) -> dict:
+    process(IMPLICIT, work.text(), work.stem, 1)
+    return timed_process(IMPLICIT_TOP_K, work.stem)
+
+
+def sklearn_encode(work: Workload) -> dict:
     from sklearn.preprocessing import OneHotEncoder
 
-    x = real("flights")[0]
-    encoder, part = OneHotEncoder(handle_unknown="ignore").fit(x), x[:rows]
-    return timed(lambda: encoder.transform(part))
+    encoder, x = OneHotEncoder(handle_unknown="ignore").fit(real("flights")[0]), work.table()
+    return timed(lambda: encoder.transform(x))
 
 
-def pandas_read(rows: int) -> dict:
+def pandas_read(work: Workload) -> dict:
     import pandas as pd
 
-    with flights_csv(rows) as path:
-        return timed(lambda: pd.read_csv(path, dtype="category"))
+    return timed(lambda: pd.read_csv(work.text(), dtype="category"))
 
 
 def modern_fm_pickle(work: Workload) -> dict:
@@ -235,48 +348,6 @@ def modern_fm_pickle(work: Workload) -> dict:
         return timed(
             lambda: path.write_bytes(pickle.dumps(model)) and pickle.loads(path.read_bytes())
         )
-
-
-def xlearn_predict(work: Workload) -> dict:
-    _xlearn(work, "fm", False, True, k=16, epoch=1)
-    Path(work.text() + ".bin").unlink()
-    code = f"import xlearn; m = xlearn.create_fm(); m.setTest({work.text()!r}); m.setSigmoid(); "
-    code += f"m.predict('{work.stem}.model', '{work.stem}.out')"
-    began, environment = time.perf_counter(), {"USER": "benchmark"} | os.environ
-    subprocess.check_output([sys.executable, "-c", code], env=environment)
-    return {"seconds": time.perf_counter() - began, "peak_gb": None}
-
-
-def torch_sparse(work: Workload, batch_size: int, **_: object) -> dict:
-    """An FM with sparse Adagrad, on a GPU if there is one. An epoch, from 20 batches."""
-    import torch
-
-    device, arrays, size = (
-        "cuda" if torch.cuda.is_available() else "cpu",
-        work.arrays(),
-        20 * batch_size,
-    )
-    ids, y = (torch.from_numpy(arrays[name][:size]).to(device) for name in ("ids", "y"))
-    w, v = (
-        torch.nn.Embedding(arrays["dims"].sum(), k, sparse=True, device=device) for k in (1, 16)
-    )
-    optimizer = torch.optim.Adagrad(
-        [torch.nn.init.normal_(t.weight, 0, 0.01) for t in (w, v)], 0.03
-    )
-
-    def steps() -> None:
-        for at in torch.randperm(size, device=device).split(batch_size):
-            vectors = v(ids[at])
-            scores = w(ids[at]).sum((1, 2)) + (vectors.sum(1) ** 2 - (vectors**2).sum(1)).sum(1) / 2
-            loss = torch.nn.functional.binary_cross_entropy_with_logits(
-                scores, y[at], reduction="sum"
-            )
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-        loss.item()  # waits for the device
-
-    return {"seconds": timed(steps)["seconds"] * work.rows / size}
 
 
 if __name__ == "__main__":

@@ -12,38 +12,41 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
-from cases import CASES, Case
+from cases import CASES, DEVICE_CASES, Case
 from page import HEAD, row, write_page
 from workloads import Workload
 
 HERE = Path(__file__).parent
 
 
-def call(python: str, side: str, job: str, options: dict, folder: Path) -> dict:
-    if "shape" in options:
-        work = Workload(str(folder), options["shape"], options["rows"])
-        work.make()
-        if job.startswith("xlearn") or job in ("parse", "command", "predict_command", "stream"):
-            work.text("train", options.get("model") == "ffm")
-    line = [python, HERE / f"{side}.py", job, json.dumps(options | {"folder": str(folder)})]
-    return json.loads(
-        subprocess.check_output(
-            line, text=True, env={"TQDM_DISABLE": "1"} | os.environ
-        ).splitlines()[-1]
-    )
+@cache  # two interfaces may share a peer's job
+def call(python: str, side: str, job: str, options: str) -> dict:
+    line = [python, HERE / f"{side}.py", job, options]
+    output = subprocess.check_output(line, text=True, env={"TQDM_DISABLE": "1"} | os.environ)
+    return json.loads(output.splitlines()[-1])
 
 
 def measure(case: Case, args: argparse.Namespace) -> dict:
+    def prepared(options: dict) -> str:
+        """Files are written here, so that no job's peak memory includes that."""
+        if "shape" in options:
+            work = Workload(args.folder, options["shape"], options["rows"])
+            work.make()
+            if re.search("xlearn|command|stream|read", f"{case.ours} {case.peer}"):
+                work.text("train", options.get("model") == "ffm")
+        return json.dumps(options | {"folder": str(args.folder)})
+
     found = {"group": case.group, "name": case.name, "peer_job": case.peer}
-    found["ours"] = call(sys.executable, "ours", case.ours, case.options, args.folder)
-    options = case.options if case.peer_options is None else case.peer_options
+    found["ours"] = call(sys.executable, "ours", case.ours, prepared(case.options))
+    options = prepared(case.peer_options or case.options)
     if case.peer and case.peer.startswith("ours:"):
-        found["peer"] = call(sys.executable, "ours", case.peer[5:], options, args.folder)
+        found["peer"] = call(sys.executable, "ours", case.peer.removeprefix("ours:"), options)
     elif case.peer and args.peers:
         python = (case.peer.startswith("torch") and args.torch) or args.peers
-        found["peer"] = call(python, "peers", case.peer, options, args.folder)
+        found["peer"] = call(python, "peers", case.peer, options)
     return found
 
 
@@ -52,19 +55,26 @@ if __name__ == "__main__":
     parser.add_argument("patterns", nargs="*", default=[""], help="of 'group: name'")
     parser.add_argument("--peers", help="the Python that has the peers")
     parser.add_argument("--torch", help="the Python that has PyTorch, if it is another")
+    parser.add_argument("--device", action="store_true", help="the cases for an accelerator")
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"), help="for scratch")
     parser.add_argument("--clicks", help="a click log of 1.2 M rows to use: .npz of ids, y, dims")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     if args.clicks:
         shutil.copy(args.clicks, Workload(args.folder, "clicks", 1_000_000).path)
-    saved = args.folder / "results.json"
+    cases, name = (DEVICE_CASES, "device") if args.device else (CASES, "results")
+    saved = args.folder / f"{name}.json"
     results = json.loads(saved.read_text()) if saved.exists() else {}
+    failed = []
     print(HEAD)
-    for case in CASES:
-        key = f"{case.group}: {case.name}"
-        if any(re.search(pattern, key) for pattern in args.patterns):
-            results[key] = measure(case, args)
+    for case in cases:
+        if any(re.search(pattern, case.key) for pattern in args.patterns):
+            try:
+                results[case.key] = measure(case, args)
+                print(row(results[case.key]), flush=True)
+            except subprocess.CalledProcessError:
+                results.pop(case.key, None)
+                failed.append(case.key)
             saved.write_text(json.dumps(results, indent=1))
-            print(row(results[key]), flush=True)
-    write_page(results, args.folder)
+    write_page([results[case.key] for case in cases if case.key in results], args.folder / name)
+    sys.exit(f"these cases failed: {'; '.join(failed)}" if failed else 0)

@@ -1,9 +1,6 @@
 """Synthetic rows for the benchmark, written once to a scratch folder."""
 
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +20,15 @@ SHAPES = {  # field sizes, Zipf exponent
     "two": (np.array([100_000, 20_000]), 0.8),
     "wide": (np.full(200, 1000), 1.1),
     "text": (np.array([200_000]), 1.05),
+    "pairs": (np.array([100_000, 25_000]), 0.8),  # users and items; fewer where the rows are few
 }
 
 
 class Workload:
-    """`rows` training rows, and a fifth as many test rows, labelled by a planted FM of rank 4."""
+    """`rows` training rows, and a fifth as many test rows, labelled by a planted FM of rank 4.
+
+    The shape "flights" is instead that many rows drawn from the bundled flights, as a table.
+    """
 
     def __init__(self, folder: str, shape: str, rows: int) -> None:
         self.shape, self.rows = shape, rows
@@ -35,9 +36,11 @@ class Workload:
         self.path = self.stem.with_suffix(".npz")
 
     def make(self) -> None:
-        if self.path.exists():
+        if self.path.exists() or self.shape == "flights":
             return
         (dims, exponent), rng = SHAPES[self.shape], np.random.default_rng(0)
+        if self.shape == "pairs":
+            dims = np.minimum(dims, self.rows // np.array([20, 50]))
         total = self.rows + self.rows // 5
 
         def draw(size: int, count: int) -> np.ndarray:
@@ -72,8 +75,20 @@ class Workload:
         x, y = _matrix(arrays), arrays["y"]
         return x[:n], y[:n], x[n:], y[n:]
 
+    def table(self):
+        """A pandas frame: of flights, or of the pairs as a user, an item and a target."""
+        import pandas as pd
+
+        if self.shape == "flights":
+            return real("flights")[0].sample(self.rows, replace=True, random_state=0)
+        arrays, n = self.arrays(), self.rows
+        user, item = (arrays["ids"][:n] - [0, arrays["dims"][0]]).T
+        return pd.DataFrame({"user": user, "item": item, "y": arrays["y"][:n].astype(int)})
+
     def text(self, split: str = "train", fields: bool = False) -> str:
-        """The path of the rows as libsvm text, or libffm with `fields`."""
+        """The path of the rows as libsvm text, or libffm with `fields`; or of a table as CSV."""
+        if self.shape in ("flights", "pairs"):
+            return self._csv()
         path = Path(f"{self.stem}-{split}.{'ffm' if fields else 'svm'}")
         if not path.exists():
             x, y = self.matrices()[2 * (split == "test") :][:2]
@@ -91,6 +106,13 @@ class Workload:
                         tokens = map("{}:{:.4g}".format, row, x.data[a:b].tolist())
                         file.write(f"{label:.0f} {' '.join(tokens)}\n")
             path.with_suffix(".partial").rename(path)
+        return str(path)
+
+    def _csv(self) -> str:
+        path, partial = self.stem.with_suffix(".csv"), self.stem.with_suffix(".partial")
+        if not path.exists():
+            self.table().to_csv(partial, index=False)
+            partial.rename(path)
         return str(path)
 
 
@@ -131,18 +153,3 @@ def quality(predicted: np.ndarray, y: np.ndarray) -> dict[str, float]:
     if y.max() == 1:
         return {"auc": roc_auc_score(y, predicted)}
     return {"rmse": root_mean_squared_error(y, predicted)}
-
-
-def interactions(users: int, items: int) -> dict[str, np.ndarray]:
-    """Ten for each user, and at least one for each item."""
-    rng, count = np.random.default_rng(0), max(10 * users, items)
-    return {"user": np.arange(count) % users, "item": rng.permutation(count) % items}
-
-
-@contextmanager
-def flights_csv(rows: int) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        real("flights")[0].sample(rows, replace=True, random_state=0).to_csv(
-            folder + "/a.csv", index=False
-        )
-        yield folder + "/a.csv"
