@@ -4,14 +4,13 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 from timing import log_loss, serve, timed, timed_process
 from workloads import Workload, dense_rows, quality, real
 
 import fmjax
-
-XLEARN_BEST = 0.499  # on the click log that `--clicks` gives
 
 
 def _rows(work: Workload) -> tuple:
@@ -37,7 +36,7 @@ def _train(
 
     built = fmjax.get_model(model, hidden=[16, 16])  # the network of torchfm's examples
     transformation = {"adagrad": optax.adagrad(0.03), "adam": optax.adam(0.001)}[optimizer]
-    options |= {"optimizer": transformation, "l2": 100.0, "task": "binary", "model": built}
+    options = {"optimizer": transformation, "l2": 100.0, "task": "binary", "model": built} | options
     return fmjax.train(
         built.init(jax.random.key(0), x.features, x.ids.shape[-1], rank), x, y, **options
     )
@@ -57,12 +56,14 @@ def epoch(work: Workload, **options: object) -> dict:
 
 
 def converge(work: Workload) -> dict:
-    """The time to xLearn's best test log loss, with the test rows scored after each epoch."""
-    x, y, *test = _rows(work)
-    history = _train(x, y, validation=tuple(test), epochs=4).history
-    losses = np.array([h["validation_log_loss"] for h in history])
-    needed = history[: np.argmax(losses <= max(XLEARN_BEST, losses.min())) + 1]
-    return {"seconds": sum(h["seconds"] for h in needed), "log_loss": losses.min()}
+    """(seconds so far, validation log loss) after each epoch of four settings, as xLearn has."""
+    x, y, *held = _rows(work)
+    options, curve = {"validation": tuple(held), "epochs": 2, "early_stopping": False}, []
+    for batch_size, l2 in product((512, 1024), (30.0, 100.0)):
+        history = _train(x, y, batch_size=batch_size, l2=l2, **options).history
+        seconds = np.cumsum([epoch["seconds"] for epoch in history])
+        curve += zip(seconds, [epoch["validation_log_loss"] for epoch in history], strict=True)
+    return {"curve": curve}
 
 
 def parse(work: Workload) -> dict:

@@ -48,8 +48,9 @@ model.fit(x, False)
 model.save(sys.argv[2] + ".als.npz"); sp.save_npz(sys.argv[2] + ".seen.npz", x, compressed=False)
 """
 IMPLICIT_TOP_K = """
-import sys, numpy as np, pandas as pd, scipy.sparse as sp
+import sys, numpy as np, pandas as pd, scipy.sparse as sp, threadpoolctl
 from implicit.cpu.als import AlternatingLeastSquares
+threadpoolctl.threadpool_limits(1, "blas")
 model = AlternatingLeastSquares.load(sys.argv[1] + ".als.npz")
 x = sp.load_npz(sys.argv[1] + ".seen.npz")
 users = np.arange(x.shape[0])
@@ -96,8 +97,9 @@ def xlearn_epoch(work: Workload, rank: int = 16, model: str = "fm") -> dict:
 
 
 def xlearn_converge(work: Workload) -> dict:
-    """Its best validation log loss over two rates, and the training time until then."""
-    runs = [_xlearn(work, test=True, epoch=3, lr=lr) for lr in (0.02, 0.05)]
+    """Its best validation log loss over four settings, and the training time until then."""
+    settings = [{"lr": rate, "lambda": l2} for rate in (0.02, 0.05) for l2 in (2e-5, 2e-4)]
+    runs = [_xlearn(work, test=True, epoch=3, **setting) for setting in settings]
     epochs = min((run["epochs"] for run in runs), key=lambda e: e[:, 2].min())
     best = epochs[:, 2].argmin()
     seconds = epochs[: best + 1, -1].sum()

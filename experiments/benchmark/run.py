@@ -47,6 +47,10 @@ def measure(case: Case, args: argparse.Namespace) -> dict:
     elif case.peer and args.peers:
         python = (case.peer.startswith("torch") and args.torch) or args.peers
         found["peer"] = call(python, "peers", case.peer, options)
+    if curve := found["ours"].get("curve"):  # the first time that it is as good, or else its best
+        goal = max(found.get("peer", {}).get("log_loss", 0), min(loss for _, loss in curve))
+        seconds, loss = min(point for point in curve if point[1] <= goal)
+        found["ours"] = {"seconds": seconds, "log_loss": loss, "peak_gb": found["ours"]["peak_gb"]}
     return found
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from fmjax.config import Count
 from fmjax.data.table import Column, Table
-from fmjax.data.values import MISSING, members, token
+from fmjax.data.values import MISSING, members
 
 Part = Literal["", "exact", "day", "weekday", "month", "hour"]
 DATE_PARTS: dict[Part, Any] = {
@@ -114,10 +114,15 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
     def ids(self, tokens: list[str]) -> np.ndarray:
         """The local id of each token, or −1."""
         if self.buckets:  # CRC-32 is the same in every process and release
-            found = [zlib.crc32(t.encode(errors="replace")) % self.buckets for t in tokens]
+            found: list[Any] = [
+                zlib.crc32(t.encode(errors="replace")) % self.buckets for t in tokens
+            ]
         else:
-            index = self._index
-            found = [index[t] if t in index else self.find(t) for t in tokens]
+            found = list(map(self._index.get, tokens))
+            if None in found:
+                found = [
+                    self.find(t) if i is None else i for t, i in zip(tokens, found, strict=True)
+                ]
         return np.array(found, np.int32)
 
     def find(self, text: str) -> int:
@@ -144,10 +149,10 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
         if self.part in DATE_PARTS:
             column, part = column.dates(self.spelling)[0], DATE_PARTS[self.part]
             return replace(column, values=["" if d is None else part(d) for d in column.values])
+        if self.delimiter is None:
+            return column.tokens()
         column = column.distinct()
-        if self.delimiter is not None:
-            return replace(column, values=[members(v, self.delimiter) for v in column.values])
-        return Column(column.name, list(map(token, column.values)), column.codes)
+        return replace(column, values=[members(v, self.delimiter) for v in column.values])
 
     def count(self, table: Table) -> dict[str, int]:
         column, counts = self._tokens(table), Counter[str]()

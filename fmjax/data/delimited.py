@@ -1,6 +1,7 @@
 """CSV and its relatives. Every cell is read as text; the encoder decides what it means."""
 
 import csv
+import io
 import re
 import tempfile
 from collections import Counter
@@ -107,9 +108,12 @@ def _parsing(layout: Layout) -> Iterator[dict[str, Any] | None]:
     names, delimiter = positions(len(layout.names)), _delimiter(layout.separator)
     try:
         with _body(layout) as body:
+            block = BLOCK
+            if isinstance(body, io.BufferedReader):  # a small file as two blocks, for two threads
+                block = min(max(layout.path.stat().st_size // 2 + 1, 2**18), BLOCK)
             yield {
                 "input_file": body,
-                "read_options": arrow_csv.ReadOptions(column_names=names, block_size=BLOCK),
+                "read_options": arrow_csv.ReadOptions(column_names=names, block_size=block),
                 "parse_options": arrow_csv.ParseOptions(
                     delimiter=delimiter,
                     newlines_in_values=True,
@@ -197,7 +201,8 @@ def _header(
 
 def _regularity(head: list[str], separator: str) -> float:
     """The share of the rows, from the first full one, that the separator cuts to one width."""
-    rows = [cells for _, cells in _first_rows(head, separator)]
+    occurs = any(separator in line for line in head)
+    rows = [cells for _, cells in _first_rows(head, separator)] if occurs else []
     width = _usual_width(rows)
     if width == 1:
         return 0.5

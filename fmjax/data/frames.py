@@ -27,9 +27,12 @@ def as_table(x: Any) -> Table:
     if hasattr(x, "iloc") and x.ndim == 2:
         names = [str(name) for name in x.columns]
         positional = names == positions(len(names))
-        table = Table(names, len(x), lambda i: as_column(x.iloc[:, i]), positional=positional)
+        series = [column for _, column in x.items()]
+        table = Table(
+            names, len(x), lambda i: as_column(series[i], names[i]), positional=positional
+        )
         table.categorical = [
-            n for n, t in zip(names, x.dtypes, strict=True) if t.name == "category"
+            n for n, t in zip(names, series, strict=True) if t.dtype.name == "category"
         ]
         return table
     if hasattr(x, "get_columns"):
@@ -69,7 +72,9 @@ def as_column(x: Any, name: str = "") -> Column:
     import pandas as pd
 
     try:
-        codes, values = pd.factorize(x if dtype is not None else pd.Series(x, dtype=object))
+        cells = pd.Series(x, dtype=object) if dtype is None else x
+        # An index of the values would take longer to make than a short column takes to code.
+        codes, values = pd.factorize(cells if isinstance(dtype, np.dtype | None) else cells.array)
     except TypeError:  # lists cannot be hashed
         return Column(name, list(x))
     distinct = list(values) if values.dtype.kind == "M" else values.tolist()
@@ -119,8 +124,13 @@ def to_frame(table: Table) -> Any:
     """A pandas frame of the values as they were read."""
     import pandas as pd
 
-    def series(column: Column) -> Any:
-        values = pd.Series(column.values)
-        return values if column.codes is None else values.take(column.codes).reset_index(drop=True)
+    return pd.DataFrame({name: to_array(table[name]) for name in table.names})
 
-    return pd.DataFrame({name: series(table[name]) for name in table.names})
+
+def to_array(column: Column) -> Any:
+    """A pandas array with a value for each row."""
+    import pandas as pd
+
+    values = pd.Series(column.values)
+    array = values.to_numpy() if values.dtype.kind in "iufb" else values.array
+    return array if column.codes is None else array.take(column.codes)

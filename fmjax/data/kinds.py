@@ -1,6 +1,7 @@
 """What a column is: the user's word if there is one, or else what its values suggest."""
 
 import re
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ MIN_ROWS_FOR_ID = 20  # in fewer rows, any column may happen to have no repeats
 
 _ID_WORDS = {"id", "uid", "uuid", "key", "code", "zip", "zipcode", "postcode", "sku", "isbn"}
 _ID_WORDS |= {"user", "item", "movie", "product", "customer", "userid", "itemid", "movieid"}
+_INTEGER = re.compile(r"0|-?[1-9]\d*")
 _LEADING_ZERO = re.compile(r"0\d+")
 
 
@@ -131,10 +133,11 @@ def _like_codes(values: np.ndarray, counts: np.ndarray) -> bool:
 
 
 def _category(table: Table, column: Column) -> Category:
-    present = (v for v in column.values if token(v))
+    texts = column.tokens().values
     if table.text:
-        integer = all(re.fullmatch(r"0|-?[1-9]\d*", token(v)) for v in present)
+        integer = all(map(_INTEGER.fullmatch, filter(None, texts)))
     else:
+        present = compress(column.values, texts)
         integer = all(type(v) is int or (type(v) is float and v.is_integer()) for v in present)
     return Category(column.name, integer=integer)
 

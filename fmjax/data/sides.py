@@ -84,10 +84,8 @@ class Side(msgspec.Struct, dict=True, eq=False):
         return self.updated(Side(self.key, _cells(new[self.key]), columns))
 
     def _rows(self, table: Table) -> np.ndarray:
-        key, absent = table[self.key].distinct(), len(self.keys)
-        return key.spread(
-            np.array([self._index.get(token(v), absent) for v in key.values], np.int32)
-        )
+        key, absent = table[self.key].tokens(), len(self.keys)
+        return key.spread(np.array([self._index.get(t, absent) for t in key.values], np.int32))
 
     def updated(self, newer: Side) -> Side:
         """With the rows of `newer` added, or in place of those with the same key."""

@@ -42,6 +42,8 @@ class Piece(NamedTuple):
 
 def looks_sparse(head: list[str]) -> bool:
     """Most lines that hold more than a label hold `id:value`, and no other separator."""
+    if not any(":" in line for line in head):
+        return False
     lines = [line.partition("#")[0].strip() for line in head]
     full = [line for line in lines if re.search(r"[\s,;|:]", line)]
     sparse = [line for line in full if _ENTRY.match(line) and not re.search(r"[,;|]", line)]

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fmjax.data.values import BadValue, to_dates, to_floats, token
+from fmjax.data.values import BadValue, to_dates, to_floats, tokens
 from fmjax.errors import InputError
 
 Place = Callable[[int], str]  # a row's number → where the user finds it
@@ -36,13 +36,15 @@ class Column:
     values: Any
     codes: np.ndarray | None = None
     place: Place = row_number
+    _distinct: Column | None = field(default=None, init=False)
+    _tokens: Column | None = field(default=None, init=False)
 
     def __len__(self) -> int:
         return len(self.values if self.codes is None else self.codes)
 
     def spread(self, per_value: np.ndarray) -> np.ndarray:
         """From something for each value to something for each row."""
-        return per_value if self.codes is None else per_value[self.codes]
+        return per_value if self.codes is None else per_value.take(self.codes, 0)
 
     def distinct(self) -> Column:
         """The same column with a list of values, without repeats unless the rows are few."""
@@ -50,22 +52,30 @@ class Column:
             return self
         if len(self.values) <= FEW:
             return replace(self, values=self.values.tolist())
-        import pyarrow as pa
+        if self._distinct is None:
+            import pyarrow as pa
 
-        numbers = np.ascontiguousarray(self.values, self.values.dtype.newbyteorder("="))
-        buffers = [None, pa.py_buffer(numbers)]
-        array = pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), buffers)
-        values, codes = arrow_parts(array.dictionary_encode())
-        return Column(self.name, values, self.spread(codes), self.place)
+            numbers = np.ascontiguousarray(self.values, self.values.dtype.newbyteorder("="))
+            buffers = [None, pa.py_buffer(numbers)]
+            array = pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), buffers)
+            coded = array.dictionary_encode()
+            values, codes = np.from_dlpack(coded.dictionary), np.from_dlpack(coded.indices)
+            self._distinct = Column(self.name, values.tolist(), self.spread(codes), self.place)
+        return self._distinct
+
+    def tokens(self) -> Column:
+        """The same column with each value as a category's name."""
+        if self._tokens is None:
+            column = self.distinct()
+            self._tokens = Column(self.name, tokens(column.values), column.codes, self.place)
+        return self._tokens
 
     def levels(self) -> tuple[np.ndarray, np.ndarray]:
         """(the distinct tokens in order, the position of each row's among them)."""
-        column = self.distinct()
-        tokens = list(map(token, column.values))
-        index = {text: i for i, text in enumerate(sorted(set(tokens)))}
-        return np.array(list(index), object), column.spread(
-            np.array([index[t] for t in tokens], np.int64)
-        )
+        column = self.tokens()
+        index = {text: i for i, text in enumerate(sorted(set(column.values)))}
+        places = np.array([index[text] for text in column.values], np.int64)
+        return np.array(list(index), object), column.spread(places)
 
     def counts(self) -> np.ndarray:
         """The number of rows that hold each value."""
@@ -160,7 +170,8 @@ class Table:
             position = self._position(name)
             if position is None:
                 raise self._absent(name)
-            self._loaded[name] = replace(self.load(position), name=name)
+            column = self.load(position)
+            self._loaded[name] = column if column.name == name else replace(column, name=name)
         return self._loaded[name]
 
     def __contains__(self, name: str) -> bool:

@@ -5,7 +5,6 @@ import unicodedata
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,9 @@ import numpy as np
 MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "?", "-", "\\n"])
 LISTS = (list, tuple, set, frozenset, np.ndarray)
 
+_TRUTHS, _FRACTIONS = (bool, np.bool_), (float, np.floating, Decimal)
 _WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,]0{1,2}|(-?(?:0|[1-9]\d*))\.0+")
+_UNTIDY = re.compile(r"[\s.,]")
 _ORNAMENTS = str.maketrans("−(", "--", ")$€£¥%'’ ")
 _WITH_DECIMAL = {
     ".": re.compile(r"[-+]?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?([eE][-+]?\d+)?"),
@@ -39,9 +40,9 @@ def token(value: Any) -> str:
             text = unicodedata.normalize("NFC", text).replace("\u00a0", " ")
         whole = _WHOLE.fullmatch(text) if text[-1:] == "0" else None
         return whole[1] or whole[2] if whole else text
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, _TRUTHS):
         return str(value).lower()
-    if isinstance(value, float | np.floating | Decimal):
+    if isinstance(value, _FRACTIONS):
         return "" if value != value else str(int(value) if float(value).is_integer() else value)
     if isinstance(value, int):
         return str(value)
@@ -52,6 +53,16 @@ def token(value: Any) -> str:
     return str(value).removesuffix(" 00:00:00")
 
 
+def tokens(values: Sequence[Any]) -> list[str]:
+    """The `token` of each, without a call for each where none needs tidying."""
+    kinds = set(map(type, values))
+    if kinds in ({int}, {date}):
+        return list(map(str, values))
+    if kinds == {str} and (text := "".join(values)).isascii() and not _UNTIDY.search(text):
+        return list(values)
+    return list(map(token, values))
+
+
 def members(value: Any, delimiter: str) -> list[str]:
     """The distinct tokens of a multi-valued cell."""
     parts: Any = value
@@ -60,10 +71,7 @@ def members(value: Any, delimiter: str) -> list[str]:
         parts = text.split(delimiter)
         if text[:1] == "[" and text[-1:] == "]":  # a list, as pandas writes one
             parts = [part.strip(" '\"") for part in text[1:-1].split(",")]
-    return sorted({_member(p) if type(p) is str else token(p) for p in parts} - {""})
-
-
-_member = lru_cache(maxsize=2**16)(token)
+    return sorted(set(tokens(list(parts))) - {""})
 
 
 def to_floats(values: Sequence[Any], decimal: str | None) -> tuple[np.ndarray, np.ndarray, Any]:

@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from fmjax.arrays import aligned
+from fmjax.kernels.implicit import gram_matrix, solver
 from fmjax.kernels.threads import run_on
 
 CONFIDENCE = 2.5  # of a pair taken once, against 1 for one not taken
 ACTIVITY = 0.4  # the power of a user's count that the pairs not taken weigh with
 MAX_L2 = 22.0
+WORK_PER_THREAD = 5000  # entries, at least
+SPACING = 32  # rows of scratch between two threads, which must not share a cache line
 
 
 def confidences(users: Any, items: Any, weight: Any, shape: tuple[int, int]) -> Any:
@@ -43,30 +47,42 @@ class Side:
         total = CONFIDENCE * counts + matrix.shape[1] * weight
         self.weight = weight.astype(np.float32)
         self.l2 = (l2 * total / (CONFIDENCE * usual.mean() + matrix.shape[1])).astype(np.float32)
-        self._taken = matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data
+        self._taken = (
+            matrix.indptr.astype(np.int64),
+            matrix.indices.astype(np.int32),
+            matrix.data.astype(np.float32),
+        )
 
     def solve(
         self, own: np.ndarray, other: np.ndarray, weight: np.ndarray, steps: int, threads: int
     ) -> None:
-        """Update `own` in place. `weight` is the other side's."""
-        from fmjax.kernels.implicit import solve_rows, weighted_gram
-
-        gram, given = (
-            weighted_gram(other, weight),
-            (self.weight, weight, self.l2),
+        """Update `own` in place. `weight` is the other side's. All are contiguous float32."""
+        rank, (starts, ids, confidence) = own.shape[1], self._taken
+        gram = aligned((rank, rank))
+        gram_matrix(rank).bind(other=other, gram=gram, b=weight, length=len(other))(0)
+        work = starts + rank // 2 * np.arange(len(starts))
+        threads = int(max(min(threads, work[-1] // WORK_PER_THREAD), 1))
+        solve = solver(rank).bind(
+            cuts=work.searchsorted(work[-1] * np.arange(threads + 1) // threads),
+            starts=starts,
+            ids=ids,
+            confidence=confidence,
+            a=self.weight,
+            b=weight,
+            l2=self.l2,
+            own=own,
+            other=other,
+            gram=gram,
+            scratch=aligned((threads * SPACING, rank)),
+            spacing=SPACING,
+            steps=steps,
+            last=max(len(ids) - 1, 0),
         )
-        starts = self._taken[0] + own.shape[1] * np.arange(len(own) + 1)
-        parts = np.split(
-            np.arange(len(own)), starts.searchsorted(starts[-1] * np.arange(1, threads) / threads)
-        )
-        run_on(threads, lambda t: solve_rows(parts[t], self._taken, own, other, gram, given, steps))
+        run_on(threads, solve)
 
     def loss(self, own: np.ndarray, other: np.ndarray) -> float:
         """The mean of (1 − score)² over a sample of the pairs taken."""
         starts, ids, _ = self._taken
         at = np.arange(0, len(ids), -(-len(ids) // 10_000))
-        return float(
-            np.mean(
-                (1 - np.sum(own[starts.searchsorted(at, "right") - 1] * other[ids[at]], 1)) ** 2
-            )
-        )
+        scores = np.einsum("rk,rk->r", own[starts.searchsorted(at, "right") - 1], other[ids[at]])
+        return float(np.mean((1 - scores) ** 2))

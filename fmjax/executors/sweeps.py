@@ -1,6 +1,7 @@
 """Prepare data for Gibbs sampling or ALS, on XLA or on the CPU kernels."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -91,7 +92,7 @@ class HostData(SweepData):
     """The same data in NumPy. It holds scratch memory, so it serves one step at a time."""
 
     def backend(self, key: Any, sweep: Any) -> Backend:
-        return OnHost(key, sweep)
+        return OnHost(key, sweep, self.x.share)
 
     def scores(self, params: Params) -> Any:
         return self.x.scores(params.w, params.v) + params.w0
@@ -111,9 +112,10 @@ class _Kernels:
 
     def __init__(self, x: Blocked, stages: np.ndarray, weight: np.ndarray, threads: int) -> None:
         from fmjax.kernels import coordinates
-        from fmjax.kernels.threads import run_on
+        from fmjax.kernels.threads import run_on, share
 
         self._run, self._code, self.threads = run_on, coordinates, threads
+        self.share = partial(share, threads)
         self._weight, self._root = np.array(weight), np.sqrt(weight)
         self._collapsed = Collapsed(x)
         self._rows = _arrays(self._collapsed.rows.to_sparse())
@@ -132,7 +134,7 @@ class _Kernels:
         if self._q.shape != (rows, rank):
             self._plan(rank)
         tables = [np.array(a, np.float32, order="C") for a in self._collapsed.tables(w, v)]
-        scores, count = np.empty(rows, np.float32), self._share(len(self._rows[1]))
+        scores, count = np.empty(rows, np.float32), self._threads_for(len(self._rows[1]))
 
         def work(t: int) -> None:
             span = rows * t // count, rows * (t + 1) // count
@@ -155,7 +157,7 @@ class _Kernels:
         for block in self._blocks:
             self._code.update_block(*block, self._weight, theta, self._q, e, given)
 
-    def _share(self, entries: int) -> int:
+    def _threads_for(self, entries: int) -> int:
         return int(max(1, min(self.threads, entries * self._q.shape[1] // WORK_PER_THREAD)))
 
     def _plan(self, rank: int) -> None:
@@ -164,7 +166,7 @@ class _Kernels:
         self._q, self._cuts = aligned((len(self._root), rank)), list[list[int]]()
         work = starts + 8 * np.arange(len(starts))
         for first, end in pairwise(self._stages.tolist()):
-            count = min(self._share(work[end] - work[first]), end - first)
+            count = min(self._threads_for(work[end] - work[first]), end - first)
             if count == 1 and self._cuts and len(self._cuts[-1]) == 2:
                 self._cuts[-1][1] = end
             else:

@@ -121,9 +121,8 @@ class Explanation:
         return f"<p>Shapley values; base {self.base:.4g}</p>{self.values._repr_html_()}"
 
     def _pairs(self, x: Rows) -> Iterator[np.ndarray]:
-        for _, vectors in _by_column(
-            x, self._players, len(self.columns), self._params, self._within
-        ):
+        count = len(self.columns)
+        for _, vectors in _by_column(x, self._players, count, self._params, self._within, count):
             apart = vectors - self._vectors[None]
             yield apart @ apart.swapaxes(1, 2) * self._paired[None]
 
@@ -154,13 +153,16 @@ def background_of(model: Any, x: Any, weight: np.ndarray | None) -> Background |
 
 
 def _by_column(
-    x: Rows, players: np.ndarray, count: int, params: Params, within: bool
+    x: Rows, players: np.ndarray, count: int, params: Params, within: bool, least: int = 0
 ) -> Iterator[tuple[Any, Any]]:
-    """([rows, columns] own scores, [rows, columns, rank] pooled vectors), some rows at a time."""
+    """([rows, columns] own scores, [rows, columns, rank] pooled vectors), some rows at a time.
+
+    The caller may make `least` numbers for each row and column.
+    """
     from scipy.sparse import csr_array
 
     rank = params.v.shape[1]
-    step = max(FLOATS // max(count * max(rank, count), 1), 1)
+    step = max(FLOATS // max(count * max(rank, least), 1), 1)
     for first in range(0, len(x), step):
         part = x[first : first + step]
         ids, values = (

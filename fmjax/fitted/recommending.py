@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -19,15 +20,15 @@ from fmjax.data.catalogue import id_parts, pair_lists
 from fmjax.data.categories import Category, spans
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.examples import Examples
-from fmjax.data.frames import as_column, as_table, to_frame
+from fmjax.data.frames import as_column, as_table, to_array, to_frame
 from fmjax.data.sources import read
 from fmjax.data.table import Column, Table
-from fmjax.data.values import token
 from fmjax.errors import InputError
 from fmjax.machine import available_cores
 from fmjax.rows import Rows
 
 _LOG = logging.getLogger("fmjax")
+_INT64 = re.compile(r"0|-?[1-9]\d{0,17}")
 FLOATS = 2**24  # of the queries' vectors, in memory at once
 Lists = tuple[np.ndarray, np.ndarray]  # (starts, each query's items in order)
 
@@ -95,9 +96,11 @@ class Recommender:
             for name in [self.user, *self.context]
             if name in queries and (name == self.user or name not in items)
         ]
-        frame = to_frame(queries.select(shown)).take(rows).reset_index(drop=True)
-        frame[self.item] = self._ids(items).take(found).reset_index(drop=True)
-        return pd.concat([frame, pd.Series(scores[best >= 0], name="score", dtype=float)], axis=1)
+        columns = {name: to_array(queries[name]).take(rows) for name in shown}
+        ids = self._catalogue_ids if candidates is None else self._ids(items)
+        frame = pd.DataFrame(columns | {self.item: ids.take(found)}, copy=False)
+        frame.insert(frame.shape[1], "score", scores[best >= 0].astype(float), True)
+        return frame
 
     def similar_items(self, items: Any, k: int = 10) -> Any:
         """A frame of each item, `similar`, and the cosine of their vectors as `score`."""
@@ -112,7 +115,7 @@ class Recommender:
         best, scores = self._search(
             unit[at], unit, k, (np.arange(len(at) + 1), at.astype(np.int32))
         )
-        ids, real = self._ids(catalogue).to_numpy(), best >= 0
+        ids, real = np.asarray(self._catalogue_ids), best >= 0
         columns = {self.item: ids[at[np.nonzero(real)[0]]], "similar": ids[best[real]]}
         return pd.DataFrame(columns | {"score": scores[real].astype(float)})
 
@@ -128,7 +131,7 @@ class Recommender:
     def item_vectors(self) -> tuple[np.ndarray, np.ndarray]:
         """(ids, float32 [items, rank + 2]). A query's vector times an item's is their score."""
         vectors = self._item_side(self._catalogue)
-        return self._ids(self._catalogue).to_numpy(), np.column_stack(
+        return np.array(self._catalogue_ids), np.column_stack(
             [vectors, np.ones(len(vectors), "f4")]
         )
 
@@ -193,11 +196,14 @@ class Recommender:
         right, parts = self._item_side(items), []
         step = max(FLOATS // right.shape[1], 1)
         for first in range(0, max(len(queries), 1), step):
-            some = queries.take(np.arange(first, min(first + step, len(queries))))
-            own, left = self._query_side(some, items)
+            rows = np.arange(first, min(first + step, len(queries)))
+            own, left = self._query_side(
+                queries if len(queries) <= step else queries.take(rows), items
+            )
             best, scores = self._search(left, right, k, (skip[0][first:], skip[1]))
             parts.append((best, scores + own[:, None]))
-        return tuple(map(np.concatenate, zip(*parts, strict=True)))  # type: ignore[return-value]
+        best, scores = map(np.concatenate, zip(*parts, strict=True))
+        return best, scores
 
     def _search(self, left: np.ndarray, right: np.ndarray, k: int, skip: Lists) -> tuple[Any, Any]:
         from fmjax.kernels.topk import top_k
@@ -227,13 +233,13 @@ class Recommender:
 
     def pooled(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Each row's own score, and the sum of its vectors. A ranker has no pairs within a side."""
-        x = rows.to_sparse()
-        used = np.unique(x.indices)  # so that few rows cost little, however large the tables
-        x = type(x)(
-            (x.data, used.searchsorted(x.indices), x.indptr), (len(rows), max(len(used), 1))
-        )
-        used = used if len(used) else np.zeros(1, int)
-        w, v = np.asarray(self._params.w[used]), np.asarray(self._params.v[used])
+        from scipy.sparse import csr_array
+
+        ids, (_, w, v) = rows.ids.ravel(), self._params
+        if len(ids) < len(w):  # so that few rows cost little, however large the tables
+            w, v, ids = w[np.append(ids, 0)], v[np.append(ids, 0)], np.arange(len(ids))
+        starts = np.append(0, np.cumsum(rows.lengths))
+        x = csr_array((rows.flat_values, ids, starts), (len(rows), len(w)))
         return (x @ w, x @ v) if self._model.target.task == "ranking" else pooled(x, w, v)
 
     @cached_property
@@ -273,7 +279,10 @@ class Recommender:
             )
             starts, seen = pair_lists(owners[at >= 0], at[at >= 0], len(levels), len(items))
         lengths = np.append(np.diff(starts), 0)[users]
-        rows, found = np.repeat(np.arange(len(users)), lengths), seen[spans(starts[users], lengths)]
+        found = seen[spans(starts[users], lengths)]
+        if items is self._catalogue:  # each user's are in order already
+            return np.append(0, np.cumsum(lengths)), found.astype(np.int32, copy=False)
+        rows = np.repeat(np.arange(len(users)), lengths)
         return pair_lists(rows[found >= 0], found[found >= 0], len(users), len(items))
 
     @cached_property
@@ -323,17 +332,21 @@ class Recommender:
         return table.extended(rows)
 
     def _positions(self, items: Table, column: Column) -> np.ndarray:
-        levels = items[self.item].distinct()
-        texts = levels.spread(np.array([token(v) for v in levels.values], object)).tolist()
+        levels = items[self.item].tokens()
+        texts = levels.spread(np.array(levels.values, object)).tolist()
         finder = Category(self.item, texts, caseless=self._part.caseless)
         return finder.encode(Table([self.item], len(column), lambda _: column))[0]
 
     def _ids(self, items: Table) -> Any:
         """In the type that they were given in."""
-        ids = to_frame(items.select([self.item]))[self.item]
-        if items.text and self._part.integer and ids.str.fullmatch(r"0|-?[1-9]\d{0,17}").all():
-            return ids.astype("int64")
-        return ids
+        column = items[self.item]
+        if items.text and self._part.integer and all(map(_INT64.fullmatch, column.tokens().values)):
+            return column.spread(np.array(column.tokens().values, np.int64))
+        return to_array(column)
+
+    @cached_property
+    def _catalogue_ids(self) -> Any:
+        return self._ids(self._catalogue)
 
     def table_of(self, given: Any, column: str) -> Table:
         """From a frame, a path, one id, or a list of ids."""

@@ -38,6 +38,7 @@ def write(record: Record, path: StrPath) -> None:
     with atomic(path) as scratch:
         scratch.touch()
         mode = scratch.stat().st_mode  # safetensors makes its files private
+        scratch.unlink()  # some file systems flush a file that replaces another
         try:
             save_file(tensors, scratch, metadata)
         except safetensors.SafetensorError as error:

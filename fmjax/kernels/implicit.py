@@ -1,58 +1,91 @@
-"""Half a sweep of ALS for implicit feedback, by a few steps of conjugate gradients for each row."""
+"""Half a sweep of ALS for implicit feedback, by a few steps of conjugate gradients for each row.
 
+It moves row u's vector p towards the least of Σ_taken c(1 − s)² + Σ_rest aᵤbᵢs² + λᵤ‖p‖², where
+s = ⟨p, qᵢ⟩. With G = Σ bᵢqᵢqᵢᵀ, that solves (aᵤG + λᵤ + Σ_taken (c − aᵤbᵢ)qᵢqᵢᵀ) p = Σ_taken c qᵢ.
+"""
+
+from functools import lru_cache
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from fmjax.kernels.coordinates import F, U, kernel
+from fmjax.kernels.builder import Compiled, Kernel, Variable
+from fmjax.kernels.pairs import blocks
+from fmjax.kernels.vectors import constant
+
+AHEAD = 8  # entries to prefetch
+_NUMBERS, _IDS, _STARTS = (np.zeros(1, kind) for kind in (np.float32, np.int32, np.int64))
 
 
-@kernel
-def solve_rows(
-    rows: Any, taken: Any, own: Any, other: Any, gram: Any, given: Any, steps: int
-) -> None:
-    """Move own[u] towards the least of Σ_taken c(1 − s)² + Σ_rest aᵤbᵢs² + λᵤ‖own[u]‖².
+@lru_cache(maxsize=16)
+def solver(rank: int) -> Compiled:
+    """Thread t solves the rows `cuts[t] : cuts[t + 1]` of `own`. `scratch` has its own row."""
+    k, vectors = Kernel(), np.zeros((1, rank), np.float32)
+    cuts, starts, ids = (
+        k.integers("cuts", _STARTS),
+        k.integers("starts", _STARTS),
+        k.integers("ids", _IDS),
+    )
+    confidence, a, b, l2 = (k.table(name, _NUMBERS) for name in ("confidence", "a", "b", "l2"))
+    own, other, gram, scratch = (k.table(n, vectors) for n in ("own", "other", "gram", "scratch"))
+    steps, last, room = k.integer("steps"), k.integer("last"), k.thread * k.integer("spacing")
 
-    Here s = ⟨own[u], other[i]⟩, `taken` holds the c as CSR arrays, and gram = Σ bᵢ otherᵢ otherᵢᵀ.
-    """
-    (starts, ids, confidence), (a, b, l2), k = taken, given, U(own.shape[1])
-    residual, direction, product = np.empty((3, own.shape[1]), F)
-    for u in rows:
-        direction[:], size = own[u], F(0)
-        for step in range(steps + 1):  # the first finds the residual
-            for f in range(k):
-                total = F(0)
-                for g in range(k):
-                    total += gram[f, g] * direction[g]
-                product[f] = a[u] * total + l2[u] * direction[f]
-            for at in range(U(starts[u]), U(starts[u + 1])):
-                i, s = U(ids[at]), F(0)
-                for f in range(k):
-                    s += other[i, f] * direction[f]
-                s = (confidence[at] - a[u] * b[i]) * s - confidence[at] * F(step == 0)
-                for f in range(k):
-                    product[f] += s * other[i, f]
-            curvature, before = F(1e-30), size
-            for f in range(k):
-                curvature += direction[f] * product[f]
-            length, size = size / curvature, F(0)
-            for f in range(k):
-                own[u, f] += length * direction[f]
-                residual[f] = residual[f] - length * product[f] if step else -product[f]
-                size += residual[f] * residual[f]
-            keep = size / (before + F(1e-30)) if step else F(0)
-            for f in range(k):
-                direction[f] = residual[f] + keep * direction[f]
+    def product(u: Any, x: Any, target: float) -> Any:
+        """The matrix times x, less `target` times the right-hand side."""
+        scratch[room], total = x, Variable(k, k.zeros(x))
+        with k.loop(0, rank) as f:
+            total.set(k.add(total.get(), gram[f], blocks(scratch.columns, room).load(f)))
+        weight = a[u]
+        total.set(k.apply(_weighted, weight, total.get(), l2[u], x))
+        with k.loop(starts[u], starts[u + 1]) as at:
+            if target:
+                other.prefetch(ids[(at + AHEAD).at_most(last)])
+            q = other[ids[at]]
+            given = confidence[at], weight, b[ids[at]], constant(np.float32(target))
+            total.set(k.add(total.get(), q, k.apply(_pull, q, x, *given)))
+        return total.get()
+
+    with k.loop(cuts[k.thread], cuts[k.thread + 1]) as u:
+        state = Variable(k, k.apply(_begin, own[u], product(u, own[u], 1)))
+        with k.loop(0, steps):
+            state.set(k.apply(_step, *state.get(), product(u, state.get()[2], 0)))
+        own[u] = state.get()[0]
+    return k.finish()
 
 
-@kernel
-def weighted_gram(vectors: Any, weight: Any) -> Any:
-    """Σ weightᵢ vᵢvᵢᵀ. The BLAS would leave its threads spinning on the cores that ours need."""
-    k = U(vectors.shape[1])
-    gram = np.zeros((vectors.shape[1], vectors.shape[1]), F)
-    for i in range(len(vectors)):
-        for f in range(k):
-            scaled = weight[i] * vectors[i, f]
-            for g in range(k):
-                gram[f, g] += scaled * vectors[i, g]
-    return gram
+@lru_cache(maxsize=16)
+def gram_matrix(rank: int) -> Compiled:
+    """Adds G to `gram`. The BLAS would leave its threads spinning on the cores that ours need."""
+    k, vectors = Kernel(), np.zeros((1, rank), np.float32)
+    other, gram, b = k.table("other", vectors), k.table("gram", vectors), k.table("b", _NUMBERS)
+    with k.loop(0, k.integer("length")) as i:
+        scaled = k.apply(jnp.multiply, other[i], b[i])
+        with k.loop(0, rank) as f:
+            gram[f] = k.add(gram[f], scaled, blocks(other.columns, i).load(f))
+    return k.finish()
+
+
+def _weighted(a: Any, gram_x: Any, l2: Any, x: Any) -> Any:
+    return a * gram_x + l2 * x
+
+
+def _pull(q: Any, x: Any, c: Any, a: Any, b: Any, target: Any) -> Any:
+    return (c - a * b) * jnp.sum(q * x) - c * target
+
+
+def _begin(p: Any, excess: Any) -> Any:
+    """(p, the residual, the direction, the residual's squared size)."""
+    return p, -excess, -excess, jnp.sum(excess**2)
+
+
+def _step(p: Any, residual: Any, direction: Any, size: Any, product: Any) -> Any:
+    length = size / (jnp.sum(direction * product) + 1e-30)
+    residual = residual - length * product
+    new_size = jnp.sum(residual**2)
+    return (
+        p + length * direction,
+        residual,
+        residual + new_size / (size + 1e-30) * direction,
+        new_size,
+    )

@@ -52,10 +52,17 @@ def run_on(threads: int, work: Callable[[int], None], stop: np.ndarray | None = 
     """Call `work(0)` … `work(threads - 1)` at once. `stop` is the run's `signals`."""
     if threads == 1:
         return work(0)
-    started = []
+    started, errors = [], []
+
+    def guarded(number: int) -> None:
+        try:
+            work(number)
+        except Exception as error:  # or its share of the result would be missing without a word
+            errors.append(error)
+
     try:
         for number in range(1, threads):
-            started.append(threading.Thread(target=work, args=(number,), daemon=True))
+            started.append(threading.Thread(target=guarded, args=(number,), daemon=True))
             started[-1].start()
         work(0)
     except BaseException:  # such as Ctrl-C before all have started: none may wait for ever
@@ -66,3 +73,16 @@ def run_on(threads: int, work: Callable[[int], None], stop: np.ndarray | None = 
         for thread in started:
             if thread.ident is not None:
                 thread.join()
+    if errors:
+        raise errors[0]
+
+
+def share(threads: int, count: int, work: Callable[[int], None]) -> None:
+    """Call `work(0)` … `work(count - 1)`, with each thread taking the next that is free."""
+    numbers = iter(range(count))
+
+    def take(_: int) -> None:
+        for number in numbers:
+            work(number)
+
+    run_on(max(min(threads, count), 1), take)

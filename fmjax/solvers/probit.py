@@ -18,25 +18,34 @@ CUT_PRIOR = 0.01  # the precision of each cut's normal prior
 
 def latents(b: Backend, scores: Any, y: Any, cuts: Any, sample: bool) -> Any:
     """A draw of each row's latent, or its mean."""
-    xp, (low, high, sign) = b.xp, _interval(b, scores, y, cuts)
-    edge = xp.maximum(high, -TAIL)  # an interval far out in the tail is taken from there
-    below, above = (b.special.ndtr(x) for x in (low + (edge - high), edge))
-    if sample:
-        u = b.uniform(scores.shape) * (1 - 2e-7) + 1e-7
-        z = xp.clip(b.special.ndtri(below + u * (above - below)), low + (edge - high), edge)
-        far = xp.log1p(u * xp.expm1((high - low) * xp.minimum(high, -1))) / xp.maximum(-high, 1)
-    else:
-        z = (_density(xp, low + (edge - high)) - _density(xp, edge)) / xp.maximum(
-            above - below, 1e-30
-        )
-        far = xp.maximum(-1 / xp.maximum(-high, 1), (low - high) / 2)
-    return scores + sign * xp.where(high < -TAIL, high + far, z)
+    xp = b.xp
+
+    def latent(scores: Any, y: Any, u: Any = None) -> Any:
+        low, high, sign = _interval(b, scores, y, cuts)
+        edge = xp.maximum(high, -TAIL)  # an interval far out in the tail is taken from there
+        floor = low + (edge - high) if len(cuts) > 1 else low
+        below, above = b.special.ndtr(floor), b.special.ndtr(edge)
+        rate = xp.maximum(-high, 1)
+        if u is None:
+            z = (_density(xp, floor) - _density(xp, edge)) / xp.maximum(above - below, 1e-30)
+            far = xp.maximum(-1 / rate, (low - high) / 2)
+        else:
+            u = u * (1 - 2e-7) + 1e-7
+            z = xp.minimum(xp.maximum(b.special.ndtri(below + u * (above - below)), floor), edge)
+            far = xp.log1p(u * xp.expm1((low - high) * rate) if len(cuts) > 1 else -u) / rate
+        return scores + sign * xp.where(high < -TAIL, high + far, z)
+
+    return b.by_rows(latent, scores, y, *([b.uniform(scores.shape)] if sample else []))
 
 
 def log_likelihood(b: Backend, scores: Any, y: Any, cuts: Any) -> Any:
     """Of each row's class."""
-    low, high, _ = _interval(b, scores, y, cuts)
-    return b.xp.log(b.xp.maximum(b.special.ndtr(high) - b.special.ndtr(low), 1e-30))
+
+    def each(scores: Any, y: Any) -> Any:
+        low, high, _ = _interval(b, scores, y, cuts)
+        return b.xp.log(b.xp.maximum(b.special.ndtr(high) - b.special.ndtr(low), 1e-30))
+
+    return b.by_rows(each, scores, y)
 
 
 def new_cuts(
@@ -83,11 +92,14 @@ def _newton(b: Backend, scores: Any, y: Any, weight: Any, cuts: Any) -> tuple[An
 def _ends(b: Backend, scores: Any, y: Any, cuts: Any) -> tuple[Any, Any]:
     far = b.xp.full(1, FAR, np.float32)
     edges = b.xp.concatenate([-far, cuts, far])
-    return edges[:-1][y] - scores, edges[1:][y] - scores
+    return edges[:-1].take(y) - scores, edges[1:].take(y) - scores
 
 
 def _interval(b: Backend, scores: Any, y: Any, cuts: Any) -> tuple[Any, Any, Any]:
     """That of z − score, mirrored (sign −1) to the left, where the normal's CDF is exact."""
+    if len(cuts) == 1:  # two classes, so each interval is open at one end
+        sign = 1 - 2 * y.astype(np.float32)
+        return np.float32(-FAR), sign * (cuts - scores), sign
     low, high = _ends(b, scores, y, cuts)
     sign = 1 - 2 * (low + high > 0).astype(np.float32)
     return b.xp.minimum(low, -high), b.xp.minimum(high, -low), sign

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from scipy.sparse import csr_array
 
@@ -27,7 +26,7 @@ def recentred(state: SweepState, groups: np.ndarray, one_hot: np.ndarray) -> Par
 
     A row that lacks such a group, as with an unseen id, then scores as if it had the mean feature.
     """
-    (w0, w, v), means = jax.device_get((state.params, state.means))
+    w0, w, v, means = map(np.asarray, (*state.params, state.means))
     means = means * one_hot[:, None]
     total, own = means[:, 1:].sum(0), means[groups]
     v = v - own[:, 1:]

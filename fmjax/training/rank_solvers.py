@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fmjax.arrays import aligned_copy
 from fmjax.data.catalogue import id_parts
+from fmjax.errors import InputError
 from fmjax.executors import implicit
 from fmjax.executors.ranking import RankingTrainer
+from fmjax.kernels.vectors import MAX_LANES
 from fmjax.machine import available_cores
 from fmjax.models.fm import FM
 from fmjax.models.interface import Tree
@@ -85,6 +88,8 @@ def by_descent(
 def by_als(problem: RankProblem, stop: int | None) -> Solved:
     """Its few sweeps neither stop early nor write checkpoints."""
     s, encoder, params = problem.config.train, problem.encoder, problem.start
+    if problem.config.model.rank > MAX_LANES:
+        raise InputError(f"ALS takes a rank of at most {MAX_LANES}; use the loss softmax")
     parts = [id_parts(encoder)[name] for name in (problem.catalogue.user, problem.catalogue.item)]
     user_ids, item_ids = (part.encode(problem.table)[0] for part in parts)
     weight = problem.weight * (np.minimum(user_ids, item_ids) >= 0)
@@ -93,6 +98,7 @@ def by_als(problem: RankProblem, stop: int | None) -> Solved:
     l2 = implicit.default_l2(matrix) if s.l2 == "auto" else s.l2
     users = implicit.Side(matrix, l2, implicit.ACTIVITY)
     items = implicit.Side(matrix.T.tocsr(), l2, 0)
+    params = params._replace(v=aligned_copy(params.v))
     p, q = (params.v[encoder.offsets[encoder.parts.index(part)] :][: part.size] for part in parts)
     history, threads = [], s.threads or available_cores()
     for sweep in range(1, (stop or s.epochs or ALS_SWEEPS) + 1):
