@@ -21,6 +21,7 @@ from fmjax.experiment import folders, printing
 from fmjax.experiment.output import output_file, to_csv, write_bytes, write_csv, write_frame
 from fmjax.experiment.settings import full_key, load_config, parse_overrides
 from fmjax.files import atomic, cache_folder
+from fmjax.fitted.explaining import Explanation
 from fmjax.fitted.model import Fitted
 from fmjax.markup import format_table, printable
 
@@ -164,23 +165,29 @@ def recommend_command(args: Namespace) -> None:
 
 def explain_command(args: Namespace) -> None:
     model, sources = _model_and_data(args)
-    source = join_sources(list(sources))
-    found = model.explain(source, label=args.label)
+    if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
+        raise InputError(f"{args.plot}: a plot is a .png, .svg or .pdf")
+    if args.plot or args.table != "values":  # these take all the rows together
+        sources = iter([source := join_sources(list(sources))])
+        found = model.explain(source, label=args.label)
     if args.plot:
-        if args.plot.suffix not in (".png", ".svg", ".pdf"):
-            raise InputError(f"{args.plot}: a plot is a .png, .svg or .pdf")
         with atomic(args.plot) as scratch:
             found.plot(args.row).savefig(scratch)
     if args.table == "values":
-        added = {"base": np.full(len(source), found.base), "score": found.scores}
-        values = {
-            f"{n}_value" if n in added else n: found.array[:, i]
-            for i, n in enumerate(found.columns)
-        }
-        return write_csv(_with_kept(source, args.keep, values | added), args.output)
+        with output_file(args.output) as file:
+            for number, part in enumerate(sources):
+                columns = _shapley_values(model.explain(part, label=args.label))
+                file.write(to_csv(_with_kept(part, args.keep, columns), header=not number))
+        return None
     if args.table == "pairs":
         return write_frame(found.pairs(args.row or 0), args.output)
     write_frame(getattr(found, args.table)().rename_axis("(column)").reset_index(), args.output)
+
+
+def _shapley_values(found: Explanation) -> dict[str, Any]:
+    added = {"base": np.full(len(found.array), found.base), "score": found.scores}
+    names = [f"{name}_value" if name in added else name for name in found.columns]
+    return dict(zip(names, found.array.T, strict=True)) | added
 
 
 def _predictions(model: Fitted, x: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from fmjax.blocks import Block, Blocked
 from fmjax.config import Name
+from fmjax.data.catalogue import pair_lists
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.sides import Side
 from fmjax.data.sparse import Encoded
@@ -17,14 +18,10 @@ def implicit_sides(table: Table, pairs: Sequence[tuple[Name, Name]]) -> list[Sid
     sides = []
     for key, member in (map(table.resolve, pair) for pair in pairs):
         (keys, of_key), (members, of_member) = (table[name].levels() for name in (key, member))
-        owners, found = np.divmod(np.unique(of_key * len(members) + of_member), len(members))
-        sets = np.split(members[found], np.searchsorted(owners, np.arange(1, len(keys))))
-        known = [
-            (k, [m for m in s.tolist() if m]) for k, s in zip(keys.tolist(), sets, strict=True) if k
-        ]
-        sides.append(
-            Side(key, [k for k, _ in known], {f"{member} of {key}": [s for _, s in known]})
-        )
+        starts, found = pair_lists(of_key, of_member, len(keys), len(members))
+        sets = np.split(members[found], starts[1:-1])
+        known = {k: list(filter(None, s.tolist())) for k, s in zip(keys, sets, strict=True) if k}
+        sides.append(Side(key, list(known), {f"{member} of {key}": list(known.values())}))
     return sides
 
 

@@ -130,8 +130,8 @@ class SparseEncoder(msgspec.Struct, tag="sparse", dict=True, eq=False):
         if count:
             new = ~np.append(self.seen, False)[np.minimum(rows.ids, n).ravel()]
             new &= rows.values is None or rows.values.ravel() != 0
-            owners = np.searchsorted(np.cumsum(rows.lengths), np.flatnonzero(new), "right")
-            unseen["features"] = len(np.unique(owners))
+            so_far = np.append(0, np.cumsum(new))[np.append(0, np.cumsum(rows.lengths))]
+            unseen["features"] = int(np.count_nonzero(np.diff(so_far)))
         if rows.features > n:
             rows = Rows.from_sparse(rows.to_sparse()[:, :n])
         values = rows.values

@@ -9,6 +9,7 @@ import numpy as np
 from fmjax.data.interactions import interactions
 from fmjax.errors import InputError
 from fmjax.estimators.shell import Shell, checked, sides_of
+from fmjax.fitted.ranking_evaluation import evaluate_ranking
 from fmjax.training.rank import fit_ranker
 
 
@@ -80,9 +81,8 @@ class FMRanker(Shell):
     def evaluate(self, table: Any, k: int | None = None) -> dict[str, float]:
         """NDCG, recall, precision, MAP and MRR at k, over the whole catalogue."""
         model = self._fitted()
-        return model.recommender().evaluate(model.examples(model.source(table)), k or self.k)[
-            "metrics"
-        ]
+        examples = model.examples(model.source(table))
+        return evaluate_ranking(model.recommender(), examples, k or self.k)["metrics"]
 
     def score(self, table: Any, y: None = None) -> float:
         return self.evaluate(table)["ndcg"]

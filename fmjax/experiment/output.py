@@ -1,9 +1,9 @@
 """Write results as CSV in which users' text stays text."""
 
-import io
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,9 @@ from fmjax.data.frames import as_column
 from fmjax.data.table import Column
 from fmjax.data.values import token
 from fmjax.files import atomic
+from fmjax.machine import available_cores
 
+LINES = 2**15  # that a thread formats at a time
 _NUMBER = re.compile(r"[-+]?[\d.,]*([eE][-+]?\d+)?")
 
 
@@ -59,12 +61,16 @@ def to_csv(columns: Mapping[str, Any], header: bool = True) -> bytes:
     table = pa.table([_arrow(column) for column in columns.values()], list(columns))
     texts = [c for c in table.columns if pa.types.is_string(c.type)]
     special = any(pc.any(pc.match_substring_regex(c, '[",\r\n]')).as_py() for c in texts)
-    out = io.BytesIO()
-    if header:
-        out.write((",".join(_quoted(inert(name)) for name in columns) + "\n").encode())
     options = csv.WriteOptions(include_header=False, quoting_style="needed" if special else "none")
-    csv.write_csv(table, out, options)
-    return out.getvalue()
+
+    def lines(first: int) -> Any:
+        out = pa.BufferOutputStream()
+        csv.write_csv(table.slice(first, LINES), out, options)
+        return out.getvalue()
+
+    names = ",".join(_quoted(inert(name)) for name in columns) + "\n"
+    with ThreadPoolExecutor(available_cores()) as pool:
+        return b"".join([names.encode() * header, *pool.map(lines, range(0, len(table), LINES))])
 
 
 def _quoted(name: str) -> str:

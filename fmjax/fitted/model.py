@@ -29,6 +29,7 @@ from fmjax.fitted import storage
 from fmjax.fitted.evaluation import Tally
 from fmjax.fitted.explaining import Explanation
 from fmjax.fitted.folding import fold_in
+from fmjax.fitted.ranking_evaluation import evaluate_ranking
 from fmjax.fitted.recommending import Recommender
 from fmjax.fitted.record import Arrays, Record
 from fmjax.fitted.rereading import reread
@@ -128,7 +129,9 @@ class Fitted:
 
     def evaluate_parts(self, parts: Iterable[Examples]) -> dict[str, Any]:
         if self.target.task == "ranking":
-            return self.recommender().evaluate(concatenate(list(parts)), self.config.data.k)
+            return evaluate_ranking(
+                self.recommender(), concatenate(list(parts)), self.config.data.k
+            )
         tally = Tally(self.target, self.record.baseline)
         for part in parts:
             x, unseen = self.encoded(part.x, count=True)

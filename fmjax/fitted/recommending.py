@@ -13,15 +13,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from fmjax import metrics
 from fmjax.blocks import pooled
 from fmjax.config import Reading
 from fmjax.data.catalogue import id_parts, pair_lists
 from fmjax.data.categories import Category, spans
 from fmjax.data.encoder import TableEncoder
-from fmjax.data.examples import Examples
 from fmjax.data.frames import as_column, as_table, to_array, to_frame
 from fmjax.data.sources import read
+from fmjax.data.sparse import Encoded
 from fmjax.data.table import Column, Table
 from fmjax.errors import InputError
 from fmjax.machine import available_cores
@@ -87,8 +86,8 @@ class Recommender:
         if not isinstance(k, int | np.integer) or k < 1:
             raise InputError(f"k must be a positive integer, not {k!r}")
         queries = self._queries(users, context)
-        items = self._catalogue if candidates is None else self._candidates(candidates)
-        best, scores = self._top(queries, items, k, self._skipped(queries, items, exclude_seen))
+        items = self.catalogue if candidates is None else self._candidates(candidates)
+        best, scores = self.top(queries, items, k, self.skipped(queries, items, exclude_seen))
         self._note_unseen(queries, items)
         rows, found = np.nonzero(best >= 0)[0], best[best >= 0]
         shown = [
@@ -106,15 +105,13 @@ class Recommender:
         """A frame of each item, `similar`, and the cosine of their vectors as `score`."""
         import pandas as pd
 
-        asked, catalogue = self.table_of(items, self.item), self._catalogue
+        asked, catalogue = self.table_of(items, self.item), self.catalogue
         at = self._positions(catalogue, asked[self.item])
         if (at < 0).any():
             raise InputError(f"the item {to_frame(asked)[self.item][np.argmin(at)]} is unknown")
         unit = self._item_side(catalogue)[:, :-1]
         unit = unit / np.maximum(np.linalg.norm(unit, axis=1, keepdims=True), 1e-30)
-        best, scores = self._search(
-            unit[at], unit, k, (np.arange(len(at) + 1), at.astype(np.int32))
-        )
+        best, scores = self.search(unit[at], unit, k, (np.arange(len(at) + 1), at.astype(np.int32)))
         ids, real = np.asarray(self._catalogue_ids), best >= 0
         columns = {self.item: ids[at[np.nonzero(real)[0]]], "similar": ids[best[real]]}
         return pd.DataFrame(columns | {"score": scores[real].astype(float)})
@@ -130,69 +127,38 @@ class Recommender:
 
     def item_vectors(self) -> tuple[np.ndarray, np.ndarray]:
         """(ids, float32 [items, rank + 2]). A query's vector times an item's is their score."""
-        vectors = self._item_side(self._catalogue)
+        vectors = self._item_side(self.catalogue)
         return np.array(self._catalogue_ids), np.column_stack(
             [vectors, np.ones(len(vectors), "f4")]
         )
 
     def query_vectors(self, users: Any, context: Any = None) -> np.ndarray:
-        own, vectors = self._query_side(self._queries(users, context), self._catalogue)
+        own, vectors = self._query_side(self._queries(users, context), self.catalogue)
         return np.column_stack([vectors, own]).astype(np.float32)
 
     def item_rows(self) -> Rows:
         """The encoded features of each item in the catalogue."""
-        return self._encoder.only(self._item_columns)(self._catalogue).x
+        return self._encoder.only(self._item_columns)(self.catalogue).x
 
     def query_rows(self, queries: Table, items: Table | None = None) -> Rows:
-        taken = self._columns_of(items or self._catalogue)
-        return self._encoder.only([c for c in self._encoder.columns if c not in taken])(queries).x
+        return self._encode_queries(queries, items or self.catalogue).x
 
     def positions(self, table: Table) -> np.ndarray:
         """Where each row's item is in the catalogue, or −1."""
-        return self._positions(self._catalogue, table[self.item])
+        return self._positions(self.catalogue, table[self.item])
 
-    def evaluate(self, examples: Examples, k: int = 10) -> dict[str, Any]:
-        """Metrics at k over the whole catalogue, beside popularity's.
-
-        Each distinct user and context is a query. An item that the user had in training is neither
-        offered nor counted. One that is not in the catalogue counts as a miss.
-        """
-        table: Any = examples.x
-        keys = np.column_stack([table[name].levels()[1] for name in [self.user, *self.context]])
-        _, first, query = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-        queries, query, at = table.take(first), query.ravel(), self.positions(table)
-        count, skip = len(self.items), self._skipped(queries, self._catalogue, True)
-        width = count + len(table)
-        item = np.where(at < 0, count + table[self.item].levels()[1], at)
-        seen = np.repeat(np.arange(len(first)), np.diff(skip[0])) * width + skip[1]
-        wanted = np.setdiff1d(query * width + item, seen)
-        totals = np.bincount(wanted // width, minlength=len(first))
-        if not len(wanted):
-            raise InputError("every pair to evaluate on was in training too")
-        popularity = np.bincount(self.seen[1], minlength=count).astype(np.float32)[:, None]
-        lists = {
-            "metrics": self._top(queries, self._catalogue, k, skip)[0],
-            "baseline": self._search(np.ones((len(first), 1)), popularity, k, skip)[0],
-        }
-        found: dict[str, Any] = {"rows": len(table), "calibration": []}
-        for name, best in lists.items():
-            hits = np.isin(np.arange(len(first))[:, None] * width + best, wanted) & (best >= 0)
-            hits = np.pad(hits, [(0, 0), (0, k - hits.shape[1])])
-            found[name] = metrics.ranking(hits[totals > 0], totals[totals > 0])
-        unknown = {self.user: self._user_ids(table) < 0, self.item: at < 0}
-        return found | {"unseen": {name: float(mask.mean()) for name, mask in unknown.items()}}
+    def _encode_queries(self, queries: Table, items: Table) -> Encoded:
+        taken = self._columns_of(items)
+        return self._encoder.only([c for c in self._encoder.columns if c not in taken])(queries)
 
     def _note_unseen(self, queries: Table, items: Table) -> None:
         if _LOG.isEnabledFor(logging.INFO):
-            taken = self._columns_of(items)
-            unseen = self._encoder.only([c for c in self._encoder.columns if c not in taken])(
-                queries
-            ).unseen
+            unseen = self._encode_queries(queries, items).unseen
             unseen["candidates"] = int(np.sum(self.positions(items) < 0))
             if listed := [f"{name} {count:,}" for name, count in unseen.items() if count]:
                 _LOG.info("with a value that training did not meet: %s", ", ".join(listed))
 
-    def _top(self, queries: Table, items: Table, k: int, skip: Lists) -> tuple[Any, Any]:
+    def top(self, queries: Table, items: Table, k: int, skip: Lists) -> tuple[Any, Any]:
         right, parts = self._item_side(items), []
         step = max(FLOATS // right.shape[1], 1)
         for first in range(0, max(len(queries), 1), step):
@@ -200,12 +166,12 @@ class Recommender:
             own, left = self._query_side(
                 queries if len(queries) <= step else queries.take(rows), items
             )
-            best, scores = self._search(left, right, k, (skip[0][first:], skip[1]))
+            best, scores = self.search(left, right, k, (skip[0][first:], skip[1]))
             parts.append((best, scores + own[:, None]))
         best, scores = map(np.concatenate, zip(*parts, strict=True))
         return best, scores
 
-    def _search(self, left: np.ndarray, right: np.ndarray, k: int, skip: Lists) -> tuple[Any, Any]:
+    def search(self, left: np.ndarray, right: np.ndarray, k: int, skip: Lists) -> tuple[Any, Any]:
         from fmjax.kernels.topk import top_k
 
         threads = self._model.config.train.threads or available_cores()
@@ -218,18 +184,20 @@ class Recommender:
                 raise InputError(f"the model uses the column {name}; give it as context")
         own, vectors = self.pooled(self.query_rows(queries, items))
         if self._model.target.task == "ranking":  # an unknown user is the average one
-            vectors[self._user_ids(queries) < 0] += self._average_user
+            vectors[self.user_ids(queries) < 0] += self._average_user
         return own + self._params.w0, np.column_stack([vectors, np.ones(len(own), np.float32)])
 
     def _item_side(self, items: Table) -> np.ndarray:
         """[p, b]."""
-        if items is self._catalogue and "_whole" in vars(self):
-            return self._whole
+        return self._catalogue_side if items is self.catalogue else self._pooled_items(items)
+
+    @cached_property
+    def _catalogue_side(self) -> np.ndarray:
+        return self._pooled_items(self.catalogue)
+
+    def _pooled_items(self, items: Table) -> np.ndarray:
         own, vectors = self.pooled(self._encoder.only(self._columns_of(items))(items).x)
-        found = np.column_stack([vectors, own]).astype(np.float32)
-        if items is self._catalogue:
-            self._whole: np.ndarray = found
-        return found
+        return np.column_stack([vectors, own]).astype(np.float32)
 
     def pooled(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Each row's own score, and the sum of its vectors. A ranker has no pairs within a side."""
@@ -261,14 +229,14 @@ class Recommender:
     def _columns_of(self, items: Table) -> list[str]:
         return self._item_columns + [name for name in self.context if name in items]
 
-    def _skipped(self, queries: Table, items: Table, exclude: Any) -> Lists:
+    def skipped(self, queries: Table, items: Table, exclude: Any) -> Lists:
         users, starts, seen = np.full(len(queries), -1), np.zeros(1, np.int64), np.zeros(0, int)
         if exclude is True:
-            users, (starts, seen) = self._user_ids(queries), self.seen
+            users, (starts, seen) = self.user_ids(queries), self.seen
             seen = (
                 seen
-                if items is self._catalogue
-                else self._positions(items, self._catalogue[self.item])[seen]
+                if items is self.catalogue
+                else self._positions(items, self.catalogue[self.item])[seen]
             )
         elif exclude is not False and exclude is not None:
             pairs = self.table_of(exclude, self.user)
@@ -280,7 +248,7 @@ class Recommender:
             starts, seen = pair_lists(owners[at >= 0], at[at >= 0], len(levels), len(items))
         lengths = np.append(np.diff(starts), 0)[users]
         found = seen[spans(starts[users], lengths)]
-        if items is self._catalogue:  # each user's are in order already
+        if items is self.catalogue:  # each user's are in order already
             return np.append(0, np.cumsum(lengths)), found.astype(np.int32, copy=False)
         rows = np.repeat(np.arange(len(users)), lengths)
         return pair_lists(rows[found >= 0], found[found >= 0], len(users), len(items))
@@ -298,12 +266,12 @@ class Recommender:
         users, items = pairs if known.user == self.user else pairs[::-1]
         levels = Column(self.item, [""] * self._part.rare + self._part.levels)
         at, size = (
-            self._positions(self._catalogue, levels)[items],
+            self._positions(self.catalogue, levels)[items],
             id_parts(self._encoder)[self.user].size,
         )
         return pair_lists(users[at >= 0], at[at >= 0], size, len(self.items))
 
-    def _user_ids(self, table: Table) -> np.ndarray:
+    def user_ids(self, table: Table) -> np.ndarray:
         part = id_parts(self._encoder)[self.user]
         ids = part.encode(table)[0]
         return np.where(ids < part.rare, -1, ids)
@@ -315,7 +283,7 @@ class Recommender:
         )
 
     @cached_property
-    def _catalogue(self) -> Table:
+    def catalogue(self) -> Table:
         column = Column(self.item, self.items)
         return Table([self.item], len(column), lambda _: column, "the catalogue", text=True)
 
@@ -346,7 +314,7 @@ class Recommender:
 
     @cached_property
     def _catalogue_ids(self) -> Any:
-        return self._ids(self._catalogue)
+        return self._ids(self.catalogue)
 
     def table_of(self, given: Any, column: str) -> Table:
         """From a frame, a path, one id, or a list of ids."""
@@ -355,9 +323,8 @@ class Recommender:
             path, given = given, read(given, reading, [column], None)
             numbered = getattr(id_parts(self._encoder).get(column), "integer", False)
             if len(getattr(given, "names", "")) == 1 and column not in given and not numbered:
-                given = read(
-                    path, msgspec.structs.replace(reading, header=False), (), None
-                )  # the first word is an id
+                headless = msgspec.structs.replace(reading, header=False)  # its first word is an id
+                given = read(path, headless, (), None)
         listed = isinstance(given, list) and given and isinstance(given[0], Mapping)
         if listed or isinstance(given, Table | Mapping) or hasattr(given, "columns"):
             table = as_table(given)
