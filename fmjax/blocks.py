@@ -64,7 +64,8 @@ class Collapsed:
 
         self.rows, self._sums = x.main, None
         if x.blocks:
-            ones, starts = np.ones(len(x), np.float32), np.arange(len(x) + 1)
+            ones = np.ones(len(x), np.float32)
+            starts = np.arange(len(x) + 1)
             keys = [csr_array((ones, b.index, starts), (len(x), len(b.rows))) for b in x.blocks]
             self.rows = Rows.from_sparse(hstack([x.main.to_sparse(), *keys], "csr"))
             self._sums = vstack([b.rows.to_sparse() for b in x.blocks], "csr")

@@ -39,7 +39,8 @@ def auc(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
     s, y = s[order], y[order]
     w = 1.0 if weight is None else np.asarray(weight, np.float64)[order]
     ties = np.flatnonzero(np.diff(s, prepend=-np.inf))
-    positive, negative = np.add.reduceat(w * y, ties), np.add.reduceat(w * (1 - y), ties)
+    positive = np.add.reduceat(w * y, ties)
+    negative = np.add.reduceat(w * (1 - y), ties)
     pairs = positive.sum() * negative.sum()
     if pairs == 0 or np.isnan(s[-1]):
         return np.nan
@@ -60,7 +61,8 @@ def multiclass_accuracy(scores: ArrayLike, y: ArrayLike, weight: Weight = None) 
 
 
 def _floats(scores: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    s, targets = np.asarray(scores, np.float64), np.asarray(y, np.float64)
+    s = np.asarray(scores, np.float64)
+    targets = np.asarray(y, np.float64)
     if targets.ndim != 1 or s.shape != targets.shape or not len(s):
         raise InputError(f"scores of shape {s.shape} do not match targets of shape {targets.shape}")
     return s, targets
@@ -82,7 +84,8 @@ def ranking(hits: ArrayLike, relevant: ArrayLike) -> dict[str, float]:
     """
     hits, relevant = np.asarray(hits, bool), np.asarray(relevant)
     places = np.arange(1, hits.shape[1] + 1)
-    gains, reachable = 1 / np.log2(places + 1), np.minimum(relevant, len(places))
+    gains = 1 / np.log2(places + 1)
+    reachable = np.minimum(relevant, len(places))
     each = [
         hits @ gains / np.cumsum(gains)[reachable - 1],
         hits.sum(1) / relevant,

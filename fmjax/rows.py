@@ -161,7 +161,8 @@ class Rows:
             return self.ids, x
         lengths = self.lengths
         filled = np.arange(width or lengths.max(initial=1)) < lengths[:, None]
-        ids, values = np.zeros(filled.shape, np.int32), np.zeros(filled.shape, np.float32)
+        ids = np.zeros(filled.shape, np.int32)
+        values = np.zeros(filled.shape, np.float32)
         ids[filled], values[filled] = self.ids, x
         return ids, values
 
@@ -184,7 +185,8 @@ class Rows:
         lengths = self.lengths
         if not self.ids.size or (lengths != lengths[0]).any():
             return None
-        fields, place = np.zeros(self.features, np.int32), np.arange(lengths[0])
+        fields = np.zeros(self.features, np.int32)
+        place = np.arange(lengths[0])
         ids = self.ids.reshape(len(self), -1)
         fields[ids] = place
         return fields if (fields[ids] == place).all() else None
@@ -252,7 +254,8 @@ def column_ranges(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if rows < 4096 or not ids.flags.c_contiguous:
         return ids.min(0), ids.max(0)
     # NumPy reduces long rows several times faster than short ones, so lay 64 rows end to end.
-    wide, rest = ids[: rows // 64 * 64].reshape(-1, 64 * width), ids[-64:]
+    wide = ids[: rows // 64 * 64].reshape(-1, 64 * width)
+    rest = ids[-64:]
     low = np.minimum(wide.min(0).reshape(64, width), rest).min(0)
     return low, np.maximum(wide.max(0).reshape(64, width), rest).max(0)
 

@@ -52,7 +52,8 @@ class Catalogue(msgspec.Struct, eq=False):
         users, items = ids[0][known], ids[1][known]
         if earlier:
             before = np.repeat(np.arange(len(earlier.starts) - 1), np.diff(earlier.starts))
-            users, items = np.append(users, before), np.append(items, earlier.items)
+            users = np.append(users, before)
+            items = np.append(items, earlier.items)
         return cls(names[0], names[1], *pair_lists(users, items, parts[0].size, parts[1].size))
 
     def check(self, encoder: Any) -> None:

@@ -147,7 +147,8 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
         if self.part == "exact":
             column = Column(column.name, column.numbers(self.spelling))
         if self.part in DATE_PARTS:
-            column, part = column.dates(self.spelling)[0], DATE_PARTS[self.part]
+            column = column.dates(self.spelling)[0]
+            part = DATE_PARTS[self.part]
             return replace(column, values=["" if d is None else part(d) for d in column.values])
         if self.delimiter is None:
             return column.tokens()

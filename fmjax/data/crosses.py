@@ -23,9 +23,11 @@ def with_crosses(x: Rows | np.ndarray, buckets: int) -> Rows:
     if pairs.sum() > MAX_PAIRS:
         raise InputError(f"poly2 would hold {pairs.sum():,} pairs; the limit is {MAX_PAIRS:,}")
     starts = np.append(0, np.cumsum(lengths + pairs))
-    ids, values = np.empty(starts[-1], np.int32), np.empty(starts[-1], np.float32)
+    ids = np.empty(starts[-1], np.int32)
+    values = np.empty(starts[-1], np.float32)
     for length in np.unique(lengths[lengths > 0]):
-        (i, j), alike = np.triu_indices(length, 1), np.flatnonzero(lengths == length)
+        i, j = np.triu_indices(length, 1)
+        alike = np.flatnonzero(lengths == length)
         for part in np.array_split(alike, len(alike) * len(i) // 2**20 + 1):
             own, x = rows[part].padded(length)
             wide = own.astype(np.uint64)

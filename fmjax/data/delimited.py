@@ -47,7 +47,8 @@ class Layout:
     def records(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
         """(line, cells) for each row. It is slow, and only finds the place of an error."""
         with open_text(self.path, self.encoding) as text:
-            reader, line = _reader(islice(text, self.skip, None), self.separator, strict), 1
+            reader = _reader(islice(text, self.skip, None), self.separator, strict)
+            line = 1
             try:
                 for cells in reader:
                     if any(map(str.strip, cells)):
@@ -105,7 +106,8 @@ def _parsing(layout: Layout) -> Iterator[dict[str, Any] | None]:
     if not next(layout.records(), None):
         yield None
         return
-    names, delimiter = positions(len(layout.names)), _delimiter(layout.separator)
+    names = positions(len(layout.names))
+    delimiter = _delimiter(layout.separator)
     try:
         with _body(layout) as body:
             block = BLOCK

@@ -334,9 +334,12 @@ def _joined(table: Table, sides: Sequence[Side]) -> tuple[Table, dict[str, int]]
 def _side_by_side(blocks: list[tuple[Any, Any, np.ndarray]]) -> tuple[Any, Any, np.ndarray]:
     """CSR arrays from blocks of (ids, values, the length of each row)."""
     starts = np.append(0, np.cumsum(sum(lengths for _, _, lengths in blocks)))
-    ids, values = np.empty(starts[-1], np.int32), np.empty(starts[-1], np.float32)
+    ids = np.empty(starts[-1], np.int32)
+    values = np.empty(starts[-1], np.float32)
     filled = starts[:-1]
     for block_ids, block_values, lengths in blocks:
         at = spans(filled, lengths)
-        ids[at], values[at], filled = block_ids, block_values, filled + lengths
+        ids[at] = block_ids
+        values[at] = block_values
+        filled = filled + lengths
     return ids, values, starts

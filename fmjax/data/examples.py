@@ -105,7 +105,8 @@ def assign_folds(
     x: Source, count: int, config: DataConfig, classes: np.ndarray | None = None
 ) -> np.ndarray:
     """The fold of each row: at random, keeping the shares of `classes`, or by group."""
-    rng, folds = np.random.default_rng([config.split_seed, 2]), np.empty(len(x), int)
+    rng = np.random.default_rng([config.split_seed, 2])
+    folds = np.empty(len(x), int)
     if config.split in ("time", "last"):
         raise InputError("k-fold cross-validation would train on the future of a time split")
     if config.split == "group":
@@ -140,7 +141,9 @@ def _last_of_each_user(x: Source, times: np.ndarray, config: DataConfig) -> np.n
     if isinstance(x, Sparse):
         raise InputError("the split 'last' needs a table with a column of users")
     users = x[x.resolve("user" if config.user is None else config.user)].levels()[1]
-    order, counts, mask = np.lexsort((times, users)), np.bincount(users), np.zeros(len(x), bool)
+    order = np.lexsort((times, users))
+    counts = np.bincount(users)
+    mask = np.zeros(len(x), bool)
     mask[order[(np.cumsum(counts) - 1)[counts > 1]]] = True
     return mask
 

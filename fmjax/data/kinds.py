@@ -125,7 +125,8 @@ def _like_codes(values: np.ndarray, counts: np.ndarray) -> bool:
     adjacent = np.diff(values) == 1
     before = np.append(counts[0], np.where(adjacent, counts[:-1], 0))
     after = np.append(np.where(adjacent, counts[1:], 0), counts[-1])
-    low, high = np.minimum(before, after), np.maximum(before, after)
+    low = np.minimum(before, after)
+    high = np.maximum(before, after)
     outside = np.maximum(np.maximum(low - counts, counts - high), 0)  # 0 on any slope
     scatter = np.sqrt(counts + (before + after) / 2)
     jumps = (outside > 2 * scatter) & (outside > 0.25 * np.maximum(counts, low))
@@ -166,7 +167,8 @@ def _delimiter(sample: list[Any]) -> str | None:
         return ","
     for mark in "|;,":
         sets = [members(text, mark) for text in texts if mark in text]
-        total, distinct = sum(map(len, sets)), len({m for s in sets for m in s})
+        total = sum(map(len, sets))
+        distinct = len({m for s in sets for m in s})
         if len(sets) >= max(len(texts) / 5, 1) and (mark == "|" or total >= 2 * distinct):
             return mark
     return None

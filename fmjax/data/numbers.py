@@ -34,7 +34,8 @@ class Number(msgspec.Struct, tag="number", eq=False):
         centre, scale, knots = 0.0, 1.0, []
         if len(values) > 2:
             size = abs(values).max()  # the squares must not overflow
-            centre, scale = (known / size).mean() * size, (known / size).std() * size
+            centre = (known / size).mean() * size
+            scale = (known / size).std() * size
             count = int(min(len(known) ** 0.5 / 3, MAX_KNOTS))
             if count >= 3:
                 at = np.linspace(0, len(known) - 1, count).round().astype(int)
@@ -88,7 +89,8 @@ class Numbers:
     """
 
     def __init__(self, numbers: Sequence[Number], curves: Sequence[Curve]) -> None:
-        self.width, self._count = len(numbers) + 2 * len(curves), len(numbers)
+        self.width = len(numbers) + 2 * len(curves)
+        self._count = len(numbers)
         self._own_ids = np.arange(len(numbers), dtype=np.int32)
         self._centre = np.array([n.centre for n in numbers])
         self._scale = np.array([n.scale for n in numbers])
@@ -107,7 +109,8 @@ class Numbers:
             first += c.size
         table = np.array(spans).reshape(-1, 6)
         self._starts, self._origin, self._slope = map(np.ascontiguousarray, table.T[:3])
-        self._ids, self._total = table[:, 3:5].astype(np.int32), table[:, 5].copy()
+        self._ids = table[:, 3:5].astype(np.int32)
+        self._total = table[:, 5].copy()
         self._bounds = np.cumsum([0, *(len(c.knots) for c in curves)])
         self._keys = np.repeat(np.arange(len(curves)), np.diff(self._bounds)).astype(complex)
         self._keys.imag = self._starts
@@ -117,7 +120,8 @@ class Numbers:
         step, count = max(1, CELLS // self._count), self._count
         ids[:, :count] = self._own_ids
         for first in range(0, len(x), step):
-            part, out = x[first : first + step].astype(float), values[first : first + step]
+            part = x[first : first + step].astype(float)
+            out = values[first : first + step]
             scaled = (part - self._centre) / self._scale
             scaled[np.isnan(scaled)] = 0.0
             out[:, :count] = np.maximum(np.minimum(scaled, CLIP), -CLIP)

@@ -28,7 +28,8 @@ def implicit_sides(table: Table, pairs: Sequence[tuple[Name, Name]]) -> list[Sid
 def encode_blocked(encoder: TableEncoder, table: Table) -> Encoded:
     """As `encoder.encode`, with a block for each key that side tables join on."""
     table = encoder.aligned(table)
-    keys, blocks = dict.fromkeys(side.key for side in encoder.sides), []
+    keys = dict.fromkeys(side.key for side in encoder.sides)
+    blocks = []
     joined = {name for key in keys for name in encoder.through(key)}
     main, unseen = encoder.only(set(encoder.columns) - joined)(table)
     for key in keys:

@@ -18,7 +18,8 @@ class Sampler:
 
     def __init__(self, limit: float, seed: Any = 0) -> None:
         self.limit, self.rows, self._chance = limit, 0, 1.0
-        self._rng, self._kept = np.random.default_rng(seed), list[Examples]()
+        self._rng = np.random.default_rng(seed)
+        self._kept = list[Examples]()
 
     def add(self, examples: Examples) -> None:
         self.rows += len(examples)
@@ -39,7 +40,8 @@ class Sampler:
 def concatenate(parts: Sequence[Examples]) -> Examples:
     if len(parts) == 1:
         return parts[0]
-    x, y = join_sources([part.x for part in parts]), _columns([part.y for part in parts])
+    x = join_sources([part.x for part in parts])
+    y = _columns([part.y for part in parts])
     weights = [np.ones(len(p), np.float32) if p.weight is None else p.weight for p in parts]
     return Examples(
         x, y, np.concatenate(weights) if any(p.weight is not None for p in parts) else None
@@ -78,10 +80,8 @@ def _sparse(sources: Sequence[Any]) -> Sparse:
 def _columns(columns: Sequence[Column]) -> Column:
     if len(columns) == 1:
         return columns[0]
-    name, place = (
-        columns[0].name,
-        _joined_places([c.place for c in columns], list(map(len, columns))),
-    )
+    name = columns[0].name
+    place = _joined_places([c.place for c in columns], list(map(len, columns)))
     if (
         not any(isinstance(c.values, list) for c in columns)
         and len({c.values.dtype for c in columns}) == 1

@@ -47,7 +47,8 @@ def _float(text: Any, at: Any) -> Any:
     while True:
         if _digit(text, at) < U(10):
             if number < 1e18:
-                number, exponent = number * 10 + _digit(text, at), exponent - fraction
+                number = number * 10 + _digit(text, at)
+                exponent = exponent - fraction
             else:
                 exponent += 1 - fraction
             digits += 1
@@ -95,7 +96,8 @@ def _scan(
                 digits = at - token
                 second, after = _integer(text, at + U(1))
                 if text[after] == COLON and after > at + U(1):
-                    fields[entries], with_field = min(number, U(ID_LIMIT)), with_field + 1
+                    fields[entries] = min(number, U(ID_LIMIT))
+                    with_field = with_field + 1
                     number, digits, at = second, after - at - U(1), after
                 value, at = _float(text, at + U(1))
                 if not abs(value) <= FLOAT32_MAX:

@@ -22,8 +22,11 @@ _TYPES = {
 class ShardWriter:
     def __init__(self, folder: Path, count: int, features: int, rng: np.random.Generator) -> None:
         self._folder, self._rng = folder, rng
-        self._sizes, self._entries = np.zeros(count, int), np.zeros(count, int)
-        self._counts, self._weight, self._valued = np.zeros(features), 0.0, False
+        self._sizes = np.zeros(count, int)
+        self._entries = np.zeros(count, int)
+        self._counts = np.zeros(features)
+        self._weight = 0.0
+        self._valued = False
         folder.mkdir(parents=True, exist_ok=True)
 
     def add(self, data: Dataset) -> None:
@@ -66,8 +69,11 @@ class ShardWriter:
 class Shards:
     def __init__(self, folder: Path, fields: np.ndarray) -> None:
         summary = json.loads((folder / "shards.json").read_text())
-        self._folder, self._fields, self._names = folder, fields, list(summary["sizes"])
-        self.sizes, self.weight = list(summary["sizes"].values()), summary["weight"]
+        self._folder = folder
+        self._fields = fields
+        self._names = list(summary["sizes"])
+        self.sizes = list(summary["sizes"].values())
+        self.weight = summary["weight"]
         self._valued = summary["valued"]
 
     def counts(self) -> np.ndarray:
@@ -86,7 +92,8 @@ class Shards:
         end = self.sizes[shard] if end is None else end
         starts = np.append(0, np.cumsum(array("lengths", 0, end)))[first:]
         values = array("values", starts[0], starts[-1]) if self._valued else None
-        ids, features = array("ids", starts[0], starts[-1]), len(self._fields)
+        ids = array("ids", starts[0], starts[-1])
+        features = len(self._fields)
         x = Rows.from_ragged(ids, values, starts - starts[0], features=features)
         x = Rows(x.ids, x.values, x.starts, features, self._fields)
         return Dataset(x, array("y", first, end), array("weight", first, end))

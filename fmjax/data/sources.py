@@ -112,7 +112,8 @@ def _read_parquet(path: Path, cells: int | None) -> Iterator[Table]:
     try:
         with open_bytes(path) as file:
             source = pa.BufferReader(file.read()) if isinstance(file, gzip.GzipFile) else file
-            opened, first = parquet.ParquetFile(source, pre_buffer=False, buffer_size=2**20), 0
+            opened = parquet.ParquetFile(source, pre_buffer=False, buffer_size=2**20)
+            first = 0
             names = [n for n in opened.schema_arrow.names if not n.startswith("__index_level_")]
             if cells and opened.metadata.num_rows:
                 parts = opened.iter_batches(max(cells // max(len(names), 1), 1), columns=names)

@@ -117,10 +117,12 @@ def _scan(path: Path, offset: int, block: bytearray, buckets: int) -> Piece:
 
     if len(block) >= 2**31:
         raise InputError(f"{path} has a line of more than 2 GB")
-    text, out = np.frombuffer(block, np.uint8).ctypes, np.zeros(6, np.int64)
+    text = np.frombuffer(block, np.uint8).ctypes
+    out = np.zeros(6, np.int64)
     numba_function("fmjax.data.scanner", "counter", 3)(text, len(block), out.ctypes)
     lines, room = out[:2].tolist()
-    labels, starts = np.empty(lines), np.empty(lines + 1, np.int64)
+    labels = np.empty(lines)
+    starts = np.empty(lines + 1, np.int64)
     ids, values, fields = (np.empty(room, kind) for kind in (np.int32, np.float32, np.int32))
     arrays = (array.ctypes for array in (labels, starts, ids, values, fields, out))
     numba_function("fmjax.data.scanner", "scanner", 9)(text, len(block), buckets, *arrays)

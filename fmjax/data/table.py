@@ -59,7 +59,8 @@ class Column:
             buffers = [None, pa.py_buffer(numbers)]
             array = pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), buffers)
             coded = array.dictionary_encode()
-            values, codes = np.from_dlpack(coded.dictionary), np.from_dlpack(coded.indices)
+            values = np.from_dlpack(coded.dictionary)
+            codes = np.from_dlpack(coded.indices)
             self._distinct = Column(self.name, values.tolist(), self.spread(codes), self.place)
         return self._distinct
 
@@ -253,7 +254,8 @@ def arrow_parts(array: Any) -> tuple[Any, Any]:
         return array.to_pylist(), None
     coded = array if pa.types.is_dictionary(kind) else array.dictionary_encode()
     coded = coded.combine_chunks() if isinstance(coded, pa.ChunkedArray) else coded
-    values, codes = coded.dictionary.to_pylist(), coded.indices.cast(pa.int32())
+    values = coded.dictionary.to_pylist()
+    codes = coded.indices.cast(pa.int32())
     if codes.null_count:
         values, codes = [*values, None], codes.fill_null(len(values))
     return values, np.from_dlpack(codes)

@@ -118,10 +118,8 @@ def _plan(descent: Descent, structure: Any, shapes: tuple[Any, ...]) -> Plan:
         raise Unsupported(analysis.obstacle)
     if descent.gradient != "autodiff":
         raise Unsupported("the gradient is by hand")
-    by_row, row = (
-        descent.by_row(analysis.row_state),
-        one_row(split(descent.model.tables, params)[1]),
-    )
+    by_row = descent.by_row(analysis.row_state)
+    row = one_row(split(descent.model.tables, params)[1])
     return Plan(by_row, arithmetic(descent, by_row, Packing(descent.model, row)), {})
 
 

@@ -57,7 +57,8 @@ class Side:
         self, own: np.ndarray, other: np.ndarray, weight: np.ndarray, steps: int, threads: int
     ) -> None:
         """Update `own` in place. `weight` is the other side's. All are contiguous float32."""
-        rank, (starts, ids, confidence) = own.shape[1], self._taken
+        rank = own.shape[1]
+        starts, ids, confidence = self._taken
         gram = aligned((rank, rank))
         gram_matrix(rank).bind(other=other, gram=gram, b=weight, length=len(other))(0)
         work = starts + rank // 2 * np.arange(len(starts))

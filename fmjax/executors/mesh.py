@@ -74,7 +74,8 @@ class MeshTrainer:
     ) -> None:
         self._model, self._batch_size, self._shard = descent.model, batch_size, shard
         self._features = descent.model.features(state.params)
-        self._mesh, self._count = Mesh(np.array(jax.devices()[:count]), (AXIS,)), count
+        self._mesh = Mesh(np.array(jax.devices()[:count]), (AXIS,))
+        self._count = count
         analysis = descent.analyse(state.params)
         if shard and (analysis.obstacle or not isinstance(data.x, Rows)):
             raise InputError(
@@ -113,7 +114,9 @@ class MeshTrainer:
         if order.ndim == 1:
             order = _filled(in_batches(order, self._batch_size), self._count)
             order = np.split(order, hosts, 1)[host]
-        order, width, losses = _filled(order, self._count // hosts), self._width(data.x), []
+        order = _filled(order, self._count // hosts)
+        width = self._width(data.x)
+        losses = []
         sharding = NamedSharding(self._mesh, PartitionSpec(None, AXIS))
         for first in range(0, len(order), STEPS):
             rows = order[first : first + STEPS]
@@ -169,10 +172,8 @@ class MeshTrainer:
             whole = NamedSharding(self._mesh, PartitionSpec())
             return jax.make_array_from_callback(array.shape, whole, lambda _: array.copy())
         rows = -(-len(array) // self._count)
-        shape, sharding = (
-            (rows * self._count, *array.shape[1:]),
-            NamedSharding(self._mesh, PartitionSpec(AXIS)),
-        )
+        shape = rows * self._count, *array.shape[1:]
+        sharding = NamedSharding(self._mesh, PartitionSpec(AXIS))
         return jax.make_array_from_callback(shape, sharding, lambda at: pad(array[at].copy(), rows))
 
     def _whole(self, sharded: bool, array: Array) -> np.ndarray:
@@ -220,7 +221,8 @@ def _batches(data: Dataset, order: np.ndarray, width: int) -> Batch:
     ids = fields = None
     if isinstance(x, Rows):
         ids, values = (np.pad(a, [(0, 0), (0, width - a.shape[1])]) for a in x.padded(width))
-        fields, x = None if x.fields is None else x.fields[ids], values
+        fields = None if x.fields is None else x.fields[ids]
+        x = values
 
     def placed(array: np.ndarray) -> np.ndarray:
         out = np.zeros((*order.shape, *array.shape[1:]), array.dtype)

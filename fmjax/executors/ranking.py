@@ -32,18 +32,19 @@ class RankingTrainer(XlaTrainer):
     ) -> None:
         """`count` negatives are drawn with `chances`. If it `corrects`, they stand for all."""
         super().__init__(descent, state, batch_size)
-        self._count, self._all = min(count, len(items)), count >= len(items)
+        self._count = min(count, len(items))
+        self._all = count >= len(items)
         self._totals = np.cumsum(chances / chances.sum())
         shift = -np.log(count * chances / chances.sum()) * (corrects and not self._all)
         self._items = jax.device_put((*items.padded(), shift.astype(np.float32)))
 
     def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:
         if data is not self._source:
-            self._source, self._data = (
-                data,
-                jax.device_put((*data.x.padded(), data.y, data.weights)),
-            )
-        rng, size, losses = np.random.default_rng(order[:16]), self._batch_size, []
+            self._source = data
+            self._data = jax.device_put((*data.x.padded(), data.y, data.weights))
+        rng = np.random.default_rng(order[:16])
+        size = self._batch_size
+        losses = []
         order = in_batches(order.astype(np.int32), size)
         for first in range(0, len(order), STEPS):
             rows = order[first : first + STEPS]
@@ -61,11 +62,13 @@ class RankingTrainer(XlaTrainer):
 def _steps(
     descent: Any, state: State, data: Any, items: Any, rows: Array, drawn: Array, count: int
 ) -> Any:
-    (ids, values, taken, weight), (item_ids, item_values, shift) = data, items
+    ids, values, taken, weight = data
+    item_ids, item_values, shift = items
 
     def step(state: State, i: Array) -> tuple[State, Array]:
         at, others = jnp.maximum(rows[i], 0), drawn[i]
-        own, weights = taken[at], jnp.where(rows[i] >= 0, weight[at], 0)
+        own = taken[at]
+        weights = jnp.where(rows[i] >= 0, weight[at], 0)
         blocks = [
             Batch(ids[at], values[at], None, weights),
             Batch(item_ids[own], item_values[own], own, weights),

@@ -33,8 +33,11 @@ class Scorer:
         executor: Executor = "auto",
         threads: int | None = None,
     ) -> None:
-        self._model, self._params, self._features = model.current(), params, model.features(params)
-        self._executor, self._threads = executor, threads or available_cores()
+        self._model = model.current()
+        self._params = params
+        self._features = model.features(params)
+        self._executor = executor
+        self._threads = threads or available_cores()
 
     def __call__(self, x: Any) -> np.ndarray:
         x = checked_input(x, self._features)

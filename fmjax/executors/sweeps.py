@@ -134,7 +134,8 @@ class _Kernels:
         if self._q.shape != (rows, rank):
             self._plan(rank)
         tables = [np.array(a, np.float32, order="C") for a in self._collapsed.tables(w, v)]
-        scores, count = np.empty(rows, np.float32), self._threads_for(len(self._rows[1]))
+        scores = np.empty(rows, np.float32)
+        count = self._threads_for(len(self._rows[1]))
 
         def work(t: int) -> None:
             span = rows * t // count, rows * (t + 1) // count
@@ -163,7 +164,8 @@ class _Kernels:
     def _plan(self, rank: int) -> None:
         """For each stage, where each thread's features begin. Small stages run on as one."""
         starts = self._columns[0]
-        self._q, self._cuts = aligned((len(self._root), rank)), list[list[int]]()
+        self._q = aligned((len(self._root), rank))
+        self._cuts = list[list[int]]()
         work = starts + 8 * np.arange(len(starts))
         for first, end in pairwise(self._stages.tolist()):
             count = min(self._threads_for(work[end] - work[first]), end - first)

@@ -47,7 +47,8 @@ class XlaTrainer:
             if self._uploads:  # shards differ in length, and each length would be compiled anew
                 own, y, weight = jax.tree.map(_rounded_up, (arrays[:3], y, weight))
                 arrays = *own, x.fields
-        self._data, self._uploads = jax.device_put((*arrays, y, weight)), self._uploads + 1
+        self._data = jax.device_put((*arrays, y, weight))
+        self._uploads = self._uploads + 1
 
     def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:
         if data is not self._source:
@@ -161,7 +162,8 @@ def xla_scores(model: Model, params: Tree, x: Rows | np.ndarray) -> np.ndarray:
 
 
 def _scores(model: Model, params: Tree, x: Rows | np.ndarray, width: int) -> np.ndarray:
-    step, pieces = bucket(max(1, SCORED_ENTRIES // max(width, 1)), 2), []
+    step = bucket(max(1, SCORED_ENTRIES // max(width, 1)), 2)
+    pieces = []
     for first in range(0, max(len(x), 1), step):
         part = x[first : first + step]
         arrays = part.padded(width) if isinstance(part, Rows) else (None, part)

@@ -58,10 +58,8 @@ class Reader:
                         f"data.{key} lists the target, {self._target}; data.task sets its kind"
                     )
             if first.positional:
-                self.headerless, self.data = (
-                    len(first.names),
-                    msgspec.structs.replace(data, header=False),
-                )
+                self.headerless = len(first.names)
+                self.data = msgspec.structs.replace(data, header=False)
 
     def chunks(self, path: str) -> Iterator[Examples]:
         """A file at a time, or a part of one if the reader is `streamed`."""
@@ -89,7 +87,8 @@ class Reader:
             if not (isinstance(self._first, Table) and isinstance(table, Table)):
                 raise InputError(f"{join.path}: only tables can be joined")
             taken = [*self._first.names, *(name for side in sides for name in side.columns)]
-            key, prefix = self._first.resolve(join.key), Path(join.path).name
+            key = self._first.resolve(join.key)
+            prefix = Path(join.path).name
             sides.append(Side.of(table, key, join.side_key, join.columns, taken, prefix))
         return sides
 

@@ -118,7 +118,8 @@ def solve(
     checkpoints: Checkpoints | None = None,
 ) -> Run:
     """Fit and evaluate."""
-    fitting, (inputs, problem, test, headerless) = time.perf_counter(), job
+    fitting = time.perf_counter()
+    inputs, problem, test, headerless = job
     if problem is not None:
         found = fit(
             problem, config, custom, start=start, progress=progress, checkpoints=checkpoints

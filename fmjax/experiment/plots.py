@@ -24,10 +24,8 @@ def chart(title: str, x_label: str, series: Series, mark: float | None = None) -
         return f"<g>{parts[0]}</g>"
     legend = 1 < len(points) <= len(COLOURS)
     right = WIDTH - RIGHT - LEGEND * legend
-    (x_ticks, to_x), (y_ticks, to_y) = (
-        _axis(everything[0], LEFT, right),
-        _axis(everything[1], HEIGHT - BOTTOM, TOP),
-    )
+    x_ticks, to_x = _axis(everything[0], LEFT, right)
+    y_ticks, to_y = _axis(everything[1], HEIGHT - BOTTOM, TOP)
     for tick in y_ticks:
         parts.append(f'<path d="M{LEFT} {to_y(tick):.1f}H{right}" stroke="#e3e3e3"/>')
         parts.append(_text(LEFT - 6, to_y(tick) + 4, f"{tick:.6g}", "end"))
@@ -51,7 +49,8 @@ def chart(title: str, x_label: str, series: Series, mark: float | None = None) -
 
 def figure(charts: Sequence[str], across: int = 2) -> str:
     """Panels in a grid, as a whole SVG image."""
-    width, height = min(len(charts), across) * WIDTH, -(-len(charts) // across) * HEIGHT
+    width = min(len(charts), across) * WIDTH
+    height = -(-len(charts) // across) * HEIGHT
     placed = (
         f'<g transform="translate({i % across * WIDTH} {i // across * HEIGHT})">{panel}</g>'
         for i, panel in enumerate(charts)

@@ -32,7 +32,8 @@ class Range(Settings, frozen=True):
 def trials(config: Config) -> list[Config]:
     """The config of each trial, all checked before any is trained."""
     sweep = config.sweep or SweepConfig()
-    space, base = _space(sweep.space), msgspec.structs.replace(config, sweep=None)
+    space = _space(sweep.space)
+    base = msgspec.structs.replace(config, sweep=None)
     if sweep.method == "random":
         rng = np.random.default_rng(sweep.search_seed)
         points: Any = (

@@ -96,7 +96,8 @@ def stream_problem(config: Config, standardise: bool) -> tuple[Problem, Reader, 
 
 
 def _build(folder: Path, config: Config, reader: Reader, standardise: bool) -> None:
-    data, sampler = config.data, Sampler(SAMPLE_ROWS, config.data.split_seed)
+    data = config.data
+    sampler = Sampler(SAMPLE_ROWS, config.data.split_seed)
     encoder: Any = None
     for part in _without_test(reader, data):
         sampler.add(part)
@@ -124,10 +125,8 @@ def _build(folder: Path, config: Config, reader: Reader, standardise: bool) -> N
     sizes = {"train": entries, "validation": 0, "test": entries * tested}
     del sampler, sample, x
 
-    scratch, rng = (
-        folder.with_name(f"partial-{uuid.uuid4().hex}"),
-        np.random.default_rng(data.split_seed),
-    )
+    scratch = folder.with_name(f"partial-{uuid.uuid4().hex}")
+    rng = np.random.default_rng(data.split_seed)
     try:
         writers = {
             split: ShardWriter(
@@ -136,7 +135,8 @@ def _build(folder: Path, config: Config, reader: Reader, standardise: bool) -> N
             for split, size in sizes.items()
         }
         for part, test in _with_test(reader, data):
-            encoded, held = _encoded(encoder, target, part), rng.random(len(part)) < share
+            encoded = _encoded(encoder, target, part)
+            held = rng.random(len(part)) < share
             for writer, mask in zip(
                 writers.values(), (~test & ~held, ~test & held, test), strict=True
             ):

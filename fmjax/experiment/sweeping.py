@@ -76,7 +76,9 @@ def sweep(
     settings = load_config(config, overrides)
     if settings.sweep is None or settings.train.start:
         raise InputError("a sweep needs a [sweep] table, and cannot go on from train.start")
-    plan, candidates, runner = settings.sweep, trials(settings), _Runner(custom, settings.sweep)
+    plan = settings.sweep
+    candidates = trials(settings)
+    runner = _Runner(custom, settings.sweep)
     metric = runner.metric(candidates[0])
     folder = None if out is None else Path(out)
     if folder:

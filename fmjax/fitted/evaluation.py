@@ -44,7 +44,8 @@ class Tally:
         self._target, self._best, self._rows, self._chance = target, best, 0, 1.0
         self._kept: list[list[np.ndarray]] = []
         self._parts: list[tuple[float, dict[str, Any]]] = []
-        self._unseen, self._rng = Counter[str](), np.random.default_rng(0)
+        self._unseen = Counter[str]()
+        self._rng = np.random.default_rng(0)
 
     def add(self, scores: np.ndarray, y: np.ndarray, weight: Any, unseen: dict[str, int]) -> None:
         arrays = [scores, y, np.ones(len(y), np.float32) if weight is None else weight]
@@ -83,7 +84,8 @@ def _calibration(target: Target, scores: np.ndarray, data: Dataset) -> list[dict
 
     With several classes, they are the top class's probability and whether it was right.
     """
-    predicted, observed = target.objective.link(scores), data.y.astype(np.float64)
+    predicted = target.objective.link(scores)
+    observed = data.y.astype(np.float64)
     if target.task == "multiclass":
         predicted, observed = predicted.max(1), predicted.argmax(1) == data.y
     edges = np.unique(np.quantile(predicted, np.arange(1, BINS) / BINS))

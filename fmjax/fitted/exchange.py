@@ -171,7 +171,8 @@ def _matrix(path: StrPath, lines: list[tuple[int, str]]) -> np.ndarray:
     try:
         return np.loadtxt([text or "?" for _, text in lines], ndmin=2, comments=None)
     except ValueError:
-        width, number = len(lines[0][1].split()), r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+        width = len(lines[0][1].split())
+        number = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
         row = re.compile(rf"\s*{number}(\s+{number}){{{max(width - 1, 0)}}}")
         line = next((n for n, text in lines if not row.fullmatch(text)), lines[0][0])
         raise InputError(f"{path}:{line}: expected {width} numbers") from None

@@ -33,8 +33,10 @@ class Explanation:
     """
 
     def __init__(self, model: Any, x: Any, background: Any = None, output: Any = None) -> None:
-        self._x, (self._players, self.columns) = _as_rows(x), _players(model)
-        outputs, labels = _outputs(model), list(map(str, model.target.classes))
+        self._x = _as_rows(x)
+        self._players, self.columns = _players(model)
+        outputs = _outputs(model)
+        labels = list(map(str, model.target.classes))
         if len(outputs) > 1 and str(output) not in labels:
             raise InputError(f"name the class to explain, one of {', '.join(labels)[:200]}")
         if len(outputs) == 1 and output is not None and [str(output)] != labels[1:]:
@@ -53,7 +55,8 @@ class Explanation:
         if (means.own.shape, means.vectors.shape) != (shape[:2], shape):
             raise InputError("the model's training means do not match its columns")
         self._params, self._own, self._vectors = outputs[at], means.own[at], means.vectors[at]
-        self._paired, self._within = 1 - np.eye(len(self.columns), dtype=np.float32), _within(model)
+        self._paired = 1 - np.eye(len(self.columns), dtype=np.float32)
+        self._within = _within(model)
         if not self._within:
             of_item = model.recommender().of_item
             self._paired = (of_item[:, None] != of_item[None]).astype(np.float32)
@@ -67,7 +70,8 @@ class Explanation:
         for own, vectors in _by_column(
             self._x, self._players, len(self.columns), self._params, self._within
         ):
-            both, apart = vectors + self._vectors[None], vectors - self._vectors[None]
+            both = vectors + self._vectors[None]
+            apart = vectors - self._vectors[None]
             others = both.sum(1, keepdims=True) - both if self._within else self._paired @ both
             shared = np.einsum("rck,rck->rc", apart, others)
             parts.append(own - self._own[None] + shared / 2)
@@ -89,14 +93,10 @@ class Explanation:
         """A row's strongest pairs of columns, by ⟨s_c − s̄_c, s_d − s̄_d⟩."""
         if not 0 <= row < len(self._x):
             raise InputError(f"there is no row {row} among {len(self._x)}")
-        [[strengths]], (i, j) = (
-            self._pairs(self._x[row : row + 1]),
-            np.triu_indices(len(self.columns), 1),
-        )
-        order, names = (
-            np.argsort(-abs(strengths[i, j]), kind="stable")[:top],
-            np.array(self.columns),
-        )
+        [[strengths]] = self._pairs(self._x[row : row + 1])
+        i, j = np.triu_indices(len(self.columns), 1)
+        order = np.argsort(-abs(strengths[i, j]), kind="stable")[:top]
+        names = np.array(self.columns)
         i, j = i[order], j[order]
         return _pandas().DataFrame(
             {"first": names[i], "second": names[j], "value": strengths[i, j]}
@@ -130,7 +130,8 @@ class Explanation:
 def background_of(model: Any, x: Any, weight: np.ndarray | None) -> Background | None:
     """The means over the rows `x`, or over a random sample of them if they are many."""
     try:
-        (players, names), outputs = _players(model), _outputs(model)
+        players, names = _players(model)
+        outputs = _outputs(model)
     except InputError:
         return None
     size = len(names) * outputs[0].v.shape[1] * len(outputs)
@@ -140,10 +141,12 @@ def background_of(model: Any, x: Any, weight: np.ndarray | None) -> Background |
         if len(x) <= count
         else np.random.default_rng(0).choice(len(x), count, False)
     )
-    x, shares = _as_rows(x[rows]), np.ones(len(rows)) if weight is None else weight[rows]
+    x = _as_rows(x[rows])
+    shares = np.ones(len(rows)) if weight is None else weight[rows]
     shares, means = (shares / shares.sum()).astype(np.float32), []
     for params in outputs:
-        done, sums = 0, [np.zeros(len(names)), np.zeros((len(names), params.v.shape[1]))]
+        done = 0
+        sums = [np.zeros(len(names)), np.zeros((len(names), params.v.shape[1]))]
         for parts in _by_column(x, players, len(names), params, _within(model)):
             for total, part in zip(sums, parts, strict=True):
                 total += np.einsum("r,r...->...", shares[done : done + len(part)], part)
@@ -165,14 +168,14 @@ def _by_column(
     step = max(FLOATS // max(count * max(rank, least), 1), 1)
     for first in range(0, len(x), step):
         part = x[first : first + step]
-        ids, values = (
-            part.ids.ravel(),
-            part.flat_values,
-        )
+        ids = part.ids.ravel()
+        values = part.flat_values
         cells = np.repeat(np.arange(len(part)) * count, part.lengths) + players[ids]
         w, v = params.w, params.v
         if len(ids) < len(w):  # so that few rows cost little, however large the tables
-            w, v, ids = w[np.append(ids, 0)], v[np.append(ids, 0)], np.arange(len(ids))
+            w = w[np.append(ids, 0)]
+            v = v[np.append(ids, 0)]
+            ids = np.arange(len(ids))
         matrix = csr_array((values, (cells, ids)), (len(part) * count, len(w)))
         own, vectors = pooled(matrix, w, v) if within else (matrix @ w, matrix @ v)
         yield own.reshape(len(part), count), vectors.reshape(len(part), count, rank)

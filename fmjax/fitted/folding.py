@@ -27,7 +27,9 @@ class _Evidence(NamedTuple):
 
 def fold_in(model: Any, examples: Examples) -> Record:
     """Known users are learnt anew only where their history is kept: by a ranker without context."""
-    record, finder, ranks = model.record, model.recommender(), model.target.task == "ranking"
+    record = model.record
+    finder = model.recommender()
+    ranks = model.target.task == "ranking"
     if (
         record.posterior is not None
         or record.progress is None
@@ -38,12 +40,15 @@ def fold_in(model: Any, examples: Examples) -> Record:
         examples = examples.take(np.flatnonzero(finder.positions(examples.x) >= 0))
     if not len(examples):
         return record
-    table, (w0, w, v), progress = model.encoder.aligned(examples.x), model.params, record.progress
+    table = model.encoder.aligned(examples.x)
+    w0, w, v = model.params
+    progress = record.progress
     sides = [s.including(table) if s.key == finder.user else s for s in model.encoder.sides]
     encoder = replace(model.encoder, sides=sides)
     part = id_parts(encoder)[finder.user]
     wider, at = part.grown(table, 1), encoder.parts.index(part)
-    first, end = encoder.offsets[at], encoder.offsets[at] + part.size
+    first = encoder.offsets[at]
+    end = encoder.offsets[at] + part.size
 
     left_out = {finder.user, *([finder.item, *encoder.through(finder.item)] if ranks else [])}
     rest = encoder.only(set(encoder.columns) - left_out)(table).x
@@ -55,7 +60,8 @@ def fold_in(model: Any, examples: Examples) -> Record:
     else:
         found = _Evidence._make(array[found.users >= part.size] for array in found)
     users, index = np.unique(found.users, return_inverse=True)
-    found, items = found._replace(users=index), finder.pooled(finder.item_rows())
+    found = found._replace(users=index)
+    items = finder.pooled(finder.item_rows())
     if progress.optimizer == "als":
         rows = _by_least_squares(
             found, items[1], progress.l2[1, at], np.diff(record.catalogue.starts)
@@ -69,7 +75,8 @@ def fold_in(model: Any, examples: Examples) -> Record:
     def widened(table: np.ndarray, fill: Any = 0) -> np.ndarray:
         return np.insert(table, np.full(wider.size - part.size, end), fill, 0)
 
-    params, counts = {"w0": w0, "w": widened(w), "v": widened(v)}, widened(progress.counts)
+    params = {"w0": w0, "w": widened(w), "v": widened(v)}
+    counts = widened(progress.counts)
     params["w"][first + users], params["v"][first + users] = rows[:, 0], rows[:, 1:]
     counts[first + users] = np.bincount(index, found.weight)
     state = {
@@ -82,7 +89,8 @@ def fold_in(model: Any, examples: Examples) -> Record:
 
 
 def _with_history(found: _Evidence, seen: tuple[np.ndarray, np.ndarray]) -> _Evidence:
-    (starts, items), (users, first) = seen, np.unique(found.users, return_index=True)
+    starts, items = seen
+    users, first = np.unique(found.users, return_index=True)
     users = np.minimum(users, len(starts) - 1)  # a new user has none
     lengths = np.append(np.diff(starts), 0)[users]
     earlier = _Evidence._make(array[np.repeat(first, lengths)] for array in found)
@@ -109,14 +117,16 @@ def _by_descent(
     from scipy.optimize import minimize
 
     def objective(theta: np.ndarray, mine: np.ndarray) -> tuple[float, np.ndarray]:
-        (_, y, weight, own, others), (b, p) = (array[mine] for array in found), items
+        _, y, weight, own, others = (array[mine] for array in found)
+        b, p = items
         if model.target.task == "ranking":
             chances = softmax(b[None] + (others + theta[None, 1:]) @ p.T)
             losses = -np.log(chances[np.arange(len(y)), y] + 1e-300)
             slopes = np.pad(chances @ p - p[y], [(0, 0), (1, 0)])
         else:
             h = np.pad(others, [(0, 0), (1, 0)], constant_values=1)
-            s, binary = model.params.w0 + own + h @ theta, bool(model.target.classes)
+            s = model.params.w0 + own + h @ theta
+            binary = bool(model.target.classes)
             losses = np.logaddexp(s, 0) - y * s if binary else (s - y) ** 2 / 2
             slopes = ((sigmoid(s) if binary else s) - y)[:, None] * h
         pull = penalty * (theta - centre)

@@ -33,10 +33,8 @@ def _check_shapes(fitted: Fitted) -> None:
     if record.catalogue is not None:
         record.catalogue.check(encoder)
     if (posterior := record.posterior) is not None:
-        levels, draws = (
-            fitted.target.labels.shape if fitted.target.levels else None,
-            posterior.noise.size,
-        )
+        levels = fitted.target.labels.shape if fitted.target.levels else None
+        draws = posterior.noise.size
         found = (
             posterior.noise.shape,
             posterior.cuts.shape,

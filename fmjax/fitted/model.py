@@ -185,7 +185,8 @@ class Fitted:
         """
         if self.config.model.name != "fm" or self.target.task == "multiclass":
             raise InputError("this needs a second-order FM (model.name = 'fm') with one output")
-        (w0, w, v), scale = self.params, self.target.scale
+        w0, w, v = self.params
+        scale = self.target.scale
         if self.record.posterior is not None:
             w0, w, v = w0.mean(), w.mean(1), v.reshape(len(v), -1) / len(w0) ** 0.5
             if self.record.posterior.levels is not None:

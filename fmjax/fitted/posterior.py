@@ -73,10 +73,8 @@ class Draws:
         scorers = self._scorers
         if isinstance(x, Blocked):
             collapsed = Collapsed(x)
-            x, scorers = (
-                collapsed.rows,
-                list(self._make_scorers(*collapsed.tables(*self.params[1:]))),
-            )
+            x = collapsed.rows
+            scorers = list(self._make_scorers(*collapsed.tables(*self.params[1:])))
         step, parts = max(CELLS // self.count, 1), []
         for first in range(0, max(len(x), 1), step):
             rows = x if len(x) <= step else x[first : first + step]

@@ -19,8 +19,11 @@ def evaluate_ranking(finder: Recommender, examples: Examples, k: int = 10) -> di
     table: Any = examples.x
     keys = np.column_stack([table[name].levels()[1] for name in [finder.user, *finder.context]])
     _, first, query = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-    queries, query, at = table.take(first), query.ravel(), finder.positions(table)
-    count, skip = len(finder.items), finder.skipped(queries, finder.catalogue, True)
+    queries = table.take(first)
+    query = query.ravel()
+    at = finder.positions(table)
+    count = len(finder.items)
+    skip = finder.skipped(queries, finder.catalogue, True)
     width = count + len(table)
     item = np.where(at < 0, count + table[finder.item].levels()[1], at)
     seen = np.repeat(np.arange(len(first)), np.diff(skip[0])) * width + skip[1]

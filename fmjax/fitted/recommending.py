@@ -56,7 +56,8 @@ class Recommender:
             raise InputError(
                 f"the item, {self.item}, must be an unhashed category; fit with item= set"
             )
-        self._encoder, self._part = encoder, id_parts(encoder)[self.item]
+        self._encoder = encoder
+        self._part = id_parts(encoder)[self.item]
         self._item_columns = [self.item, *encoder.through(self.item)]
         self.context = [name for name in encoder.needed if name not in (self.user, self.item)]
         listed = [level for level in self._part.levels if level]
@@ -105,7 +106,8 @@ class Recommender:
         """A frame of each item, `similar`, and the cosine of their vectors as `score`."""
         import pandas as pd
 
-        asked, catalogue = self.table_of(items, self.item), self.catalogue
+        asked = self.table_of(items, self.item)
+        catalogue = self.catalogue
         at = self._positions(catalogue, asked[self.item])
         if (at < 0).any():
             raise InputError(f"the item {to_frame(asked)[self.item][np.argmin(at)]} is unknown")
@@ -203,9 +205,12 @@ class Recommender:
         """Each row's own score, and the sum of its vectors. A ranker has no pairs within a side."""
         from scipy.sparse import csr_array
 
-        ids, (_, w, v) = rows.ids.ravel(), self._params
+        ids = rows.ids.ravel()
+        _, w, v = self._params
         if len(ids) < len(w):  # so that few rows cost little, however large the tables
-            w, v, ids = w[np.append(ids, 0)], v[np.append(ids, 0)], np.arange(len(ids))
+            w = w[np.append(ids, 0)]
+            v = v[np.append(ids, 0)]
+            ids = np.arange(len(ids))
         starts = np.append(0, np.cumsum(rows.lengths))
         x = csr_array((rows.flat_values, ids, starts), (len(rows), len(w)))
         return (x @ w, x @ v) if self._model.target.task == "ranking" else pooled(x, w, v)
@@ -217,10 +222,8 @@ class Recommender:
 
     def ranker_scores(self, rows: Rows) -> np.ndarray:
         """Of whole encoded rows."""
-        x, mask = (
-            1 if rows.values is None else rows.values,
-            self.of_item[self._encoder.fields[rows.ids]],
-        )
+        x = 1 if rows.values is None else rows.values
+        mask = self.of_item[self._encoder.fields[rows.ids]]
         (a, q), (b, p) = (
             self.pooled(replace(rows, values=np.asarray(x * m, np.float32))) for m in (~mask, mask)
         )
@@ -230,9 +233,12 @@ class Recommender:
         return self._item_columns + [name for name in self.context if name in items]
 
     def skipped(self, queries: Table, items: Table, exclude: Any) -> Lists:
-        users, starts, seen = np.full(len(queries), -1), np.zeros(1, np.int64), np.zeros(0, int)
+        users = np.full(len(queries), -1)
+        starts = np.zeros(1, np.int64)
+        seen = np.zeros(0, int)
         if exclude is True:
-            users, (starts, seen) = self.user_ids(queries), self.seen
+            users = self.user_ids(queries)
+            starts, seen = self.seen
             seen = (
                 seen
                 if items is self.catalogue
@@ -241,10 +247,8 @@ class Recommender:
         elif exclude is not False and exclude is not None:
             pairs = self.table_of(exclude, self.user)
             levels, owners = pairs[self.user].levels()
-            at, users = (
-                self._positions(items, pairs[self.item]),
-                Category(self.user, levels.tolist()).encode(queries)[0],
-            )
+            at = self._positions(items, pairs[self.item])
+            users = Category(self.user, levels.tolist()).encode(queries)[0]
             starts, seen = pair_lists(owners[at >= 0], at[at >= 0], len(levels), len(items))
         lengths = np.append(np.diff(starts), 0)[users]
         found = seen[spans(starts[users], lengths)]
@@ -265,10 +269,8 @@ class Recommender:
         pairs = np.repeat(np.arange(len(known.starts) - 1), np.diff(known.starts)), known.items
         users, items = pairs if known.user == self.user else pairs[::-1]
         levels = Column(self.item, [""] * self._part.rare + self._part.levels)
-        at, size = (
-            self._positions(self.catalogue, levels)[items],
-            id_parts(self._encoder)[self.user].size,
-        )
+        at = self._positions(self.catalogue, levels)[items]
+        size = id_parts(self._encoder)[self.user].size
         return pair_lists(users[at >= 0], at[at >= 0], size, len(self.items))
 
     def user_ids(self, table: Table) -> np.ndarray:

@@ -22,7 +22,9 @@ from llvmlite import ir
 from fmjax.kernels import compiler, lowering, vectors
 from fmjax.kernels.vectors import F32, I32, I64, Vector, call
 
-I8, POINTER, VOID = ir.IntType(8), ir.PointerType(), ir.VoidType()
+I8 = ir.IntType(8)
+POINTER = ir.PointerType()
+VOID = ir.VoidType()
 LINE = 64  # bytes in a cache line
 Tree = Any
 
@@ -92,7 +94,8 @@ class Column:
     def load(self, index: Int | int, count: int | None = None) -> Vector:
         """One row; or, from a contiguous array, `count` rows as one array."""
         shape = self.shape if count is None else (count, *self.shape)
-        kind, size = vectors.vector_type(shape, self.dtype), math.prod(shape)
+        kind = vectors.vector_type(shape, self.dtype)
+        size = math.prod(shape)
         if self.padded or size == kind.count:
             return Vector(self.b.load(self.address(index), align=4, typ=kind), shape, self.dtype)
         exact = self.b.load(self.address(index), align=4, typ=ir.VectorType(kind.element, size))
@@ -197,7 +200,8 @@ class Kernel:
     def records(self, name: str, like: Tree) -> Table:
         """Padded tables from `layout.interleave`. One pointer serves them all."""
         table = self.table(name, like, padded=True)
-        columns, places = jax.tree.leaves(table.columns), list(map(address, jax.tree.leaves(like)))
+        columns = jax.tree.leaves(table.columns)
+        places = list(map(address, jax.tree.leaves(like)))
         record = copy(columns[np.argmin(places)])
         for column, place in zip(columns, places, strict=True):
             column.base = record.address(0, place - min(places))
@@ -297,7 +301,8 @@ class Kernel:
         """As XLA does: decaying state reaches denormals, which x86 computes very slowly."""
         if not is_x86():
             return None
-        saved, changed = self.entry.alloca(I32), self.entry.alloca(I32)
+        saved = self.entry.alloca(I32)
+        changed = self.entry.alloca(I32)
         call(self.entry, "llvm.x86.sse.stmxcsr", VOID, saved)
         self.entry.store(self.entry.or_(self.entry.load(saved, typ=I32), I32(0x8040)), changed)
         call(self.entry, "llvm.x86.sse.ldmxcsr", VOID, changed)

@@ -56,7 +56,8 @@ def _native(source: str, text: Callable[[], str], signature: Any) -> Any:
     with _LOCK:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+        cpu = llvm.get_host_cpu_name()
+        features = llvm.get_host_cpu_features().flatten()
         triple = llvm.get_process_triple()
         machine = llvm.Target.from_triple(triple).create_target_machine(
             cpu, features, opt=3, jit=True
@@ -86,7 +87,8 @@ def _cached_object(key: str, text: Callable[[], str], machine: Any) -> bytes:
 
 def _optimised_object(text: str, machine: Any) -> bytes:
     module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     # The code is in vectors already, and its inner loops are short.

@@ -32,7 +32,8 @@ def _prefetch(_: Any, address: Any) -> Any:
 @kernel
 def sums_and_scores(first: int, end: int, x: Any, w: Any, v: Any, q: Any, scores: Any) -> None:
     """Fill q, and the scores without the bias, for some of the CSR rows x."""
-    (starts, ids, values), k = x, U(v.shape[1])
+    starts, ids, values = x
+    k = U(v.shape[1])
     for r in range(first, end):
         own, score = q[U(r)], F(0)
         for f in range(k):
@@ -54,8 +55,11 @@ def update_features(
 
     The h of all of a feature's rows are laid side by side, so each update is three vector loops.
     """
-    (starts, rows, values), (alpha, prior, mean, groups, noise), k = x, given, U(q.shape[1])
-    change, last = np.empty(theta.shape[1], F), U(max(len(rows) - 1, 0))
+    starts, rows, values = x
+    alpha, prior, mean, groups, noise = given
+    k = U(q.shape[1])
+    change = np.empty(theta.shape[1], F)
+    last = U(max(len(rows) - 1, 0))
     for i in range(first, end):
         begin, count = U(starts[i]), U(starts[i + 1] - starts[i])
         stride, own = (count // U(16) | U(1)) * U(16) + U(32), theta[i]  # an odd number of lines
@@ -104,7 +108,8 @@ def update_block(
     In a row with the block's row b, h = x(c + g): c is the rest of the row's sum, and g the rest of
     b's own. So five sums for each b stand for all its rows. Rendle (2013), section 4.
     """
-    (starts, rows, values), (alpha, prior, mean, groups, noise) = x, given
+    starts, rows, values = x
+    alpha, prior, mean, groups, noise = given
     W, C, CC, E, EC, OWN, SHIFT, BEFORE = range(8)
     s, rest = np.empty((size, 8), F), np.ones(len(index), F)
     totals = np.zeros((size, theta.shape[1]), F)

@@ -22,14 +22,14 @@ _NUMBERS, _IDS, _STARTS = (np.zeros(1, kind) for kind in (np.float32, np.int32, 
 def solver(rank: int) -> Compiled:
     """Thread t solves the rows `cuts[t] : cuts[t + 1]` of `own`. `scratch` has its own row."""
     k, vectors = Kernel(), np.zeros((1, rank), np.float32)
-    cuts, starts, ids = (
-        k.integers("cuts", _STARTS),
-        k.integers("starts", _STARTS),
-        k.integers("ids", _IDS),
-    )
+    cuts = k.integers("cuts", _STARTS)
+    starts = k.integers("starts", _STARTS)
+    ids = k.integers("ids", _IDS)
     confidence, a, b, l2 = (k.table(name, _NUMBERS) for name in ("confidence", "a", "b", "l2"))
     own, other, gram, scratch = (k.table(n, vectors) for n in ("own", "other", "gram", "scratch"))
-    steps, last, room = k.integer("steps"), k.integer("last"), k.thread * k.integer("spacing")
+    steps = k.integer("steps")
+    last = k.integer("last")
+    room = k.thread * k.integer("spacing")
 
     def product(u: Any, x: Any, target: float) -> Any:
         """The matrix times x, less `target` times the right-hand side."""
@@ -58,7 +58,9 @@ def solver(rank: int) -> Compiled:
 def gram_matrix(rank: int) -> Compiled:
     """Adds G to `gram`. The BLAS would leave its threads spinning on the cores that ours need."""
     k, vectors = Kernel(), np.zeros((1, rank), np.float32)
-    other, gram, b = k.table("other", vectors), k.table("gram", vectors), k.table("b", _NUMBERS)
+    other = k.table("other", vectors)
+    gram = k.table("gram", vectors)
+    b = k.table("b", _NUMBERS)
     with k.loop(0, k.integer("length")) as i:
         scaled = k.apply(jnp.multiply, other[i], b[i])
         with k.loop(0, rank) as f:

@@ -97,7 +97,8 @@ def balanced(rows: Rows, batch_size: int, count: int) -> Parts:
 
 def _halve(work: np.ndarray, count: int) -> np.ndarray:
     """[count + 1] cuts of `work`, by halving, so that every level of the tree is balanced."""
-    total, cuts = np.append(0, np.cumsum(work)), np.array([0, len(work)], np.int64)
+    total = np.append(0, np.cumsum(work))
+    cuts = np.array([0, len(work)], np.int64)
     while len(cuts) <= count:
         halfway = (total[cuts[:-1]] + total[cuts[1:]]) / 2
         middles = np.searchsorted((total[:-1] + total[1:]) / 2, halfway)
@@ -125,7 +126,8 @@ class Entries:
     def __init__(self, k: Kernel, rows: Rows, parts: Parts) -> None:
         given = self.arguments(rows, parts)
         self.k, self.count, self.ragged = k, parts.count, rows.starts is not None
-        self.width, self.cuts = k.integer("width"), k.integers("cuts", parts.cuts)
+        self.width = k.integer("width")
+        self.cuts = k.integers("cuts", parts.cuts)
         self.ids = k.integers("ids", given["ids"])
         self.values = k.table("values", given["values"]).columns
 

@@ -48,7 +48,9 @@ class PairSkeleton(Skeleton):
         k, own = self.k, self.own_parts
         fields = self.data.cuts[k.thread * own], self.data.cuts[(k.thread + 1) * own]
         with k.loop(0, examples) as i:
-            row, begin, slope = self.example(first + i), self.ends[i * own], self.scores[i]
+            row = self.example(first + i)
+            begin = self.ends[i * own]
+            slope = self.scores[i]
             self.data.prefetch(self.example(first + i + 4))
             start, end = self.pairs.span(self.example(first + i + 1))
             fetched = Variable(k, start)
@@ -68,7 +70,8 @@ class PairSkeleton(Skeleton):
         The blocks' gradient is left as zeros for the next batch.
         """
         k, fields = self.k, self.of_blocks.shape[0]
-        feature, ahead = self.slot_id[slot], self.slot_id[slot + ROWS_AHEAD]
+        feature = self.slot_id[slot]
+        ahead = self.slot_id[slot + ROWS_AHEAD]
         size = self.of_blocks.bytes // fields
         count = LINE // size if LINE % size == 0 and fields * size > LINE else 1
         columns, structure = jax.tree.flatten(self.rows.columns)

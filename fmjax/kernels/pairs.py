@@ -37,7 +37,10 @@ class PairLoops:
     def __init__(
         self, k: Kernel, f: PairArithmetic, data: Entries, columns: Any, fields: Any
     ) -> None:
-        self.k, self.f, self.data, self.table = k, f, data, f.table(columns)
+        self.k = k
+        self.f = f
+        self.data = data
+        self.table = f.table(columns)
         self.fields = None if fields is None else k.integers("entry_fields", fields)
 
     @staticmethod
@@ -74,7 +77,8 @@ class PairLoops:
         with k.loop(start, end) as i:
             ahead = i - start + next_start
             self.prefetch(ahead, (ahead + 1).at_most(next_end))
-            own, field = blocks(self.table, self.data.ids[i]), self._field(start, i)
+            own = blocks(self.table, self.data.ids[i])
+            field = self._field(start, i)
             inner = Variable(k, zero)
             with k.loop(i + 1, end) as j:
                 terms = k.apply(self.f.value, *self._pair(own, field, start, j))
@@ -84,12 +88,15 @@ class PairLoops:
 
     def add_gradient(self, row: Int, i: Int, slope: Vector, gradient: Column) -> None:
         """Add the gradient of entry i's blocks, times the loss's `slope`, to the blocks given."""
-        k, (start, end) = self.k, self.span(row)
-        own, field = blocks(self.table, self.data.ids[i]), self._field(start, i)
+        k = self.k
+        start, end = self.span(row)
+        own = blocks(self.table, self.data.ids[i])
+        field = self._field(start, i)
         outer = k.apply(_times, slope, self._value(i))
 
         def add(j: Int) -> None:
-            at, scale = self._field(start, j), k.apply(_times, outer, self._value(j))
+            at = self._field(start, j)
+            scale = k.apply(_times, outer, self._value(j))
             change = k.apply(self.f.slope, *self._pair(own, field, start, j))
             gradient.store(at, k.add(gradient.load(at), change, scale))
 

@@ -47,13 +47,17 @@ class Skeleton:
     def __init__(
         self, f: Arithmetic, given: dict[str, Any], data: Rows, parts: layout.Parts, count: int
     ) -> None:
-        self.f, self.threads, self.own_parts = f, count, parts.count // count
+        self.f = f
+        self.threads = count
+        self.own_parts = parts.count // count
         self.k = k = Kernel()
         self.data = layout.Entries(k, data, parts)
         self.barrier = threads.Barrier(k, count)
-        self.order, self.length = k.integers("order", given["ends"]), k.integer("length")
+        self.order = k.integers("order", given["ends"])
+        self.length = k.integer("length")
         self.losses = k.table("losses", given["example_losses"])
-        self.batch_size, self.max_examples = k.integer("batch_size"), k.integer("max_examples")
+        self.batch_size = k.integer("batch_size")
+        self.max_examples = k.integer("max_examples")
         self.labels = k.table("labels", given["labels"])
         self.rows = k.records("rows", given["rows"])
         self.shared = k.table("shared", given["shared"], padded=True)
@@ -112,7 +116,8 @@ class Skeleton:
                 far = self.example(first + i + 2 * ROWS_AHEAD) * data.count + part
                 data.cuts.prefetch(far)
                 data.cuts.prefetch(far + own)
-            ahead, row = self.example(first + i + ROWS_AHEAD), self.example(first + i)
+            ahead = self.example(first + i + ROWS_AHEAD)
+            row = self.example(first + i)
             end = data.start(ahead, part + own)
             with k.loop(data.start(ahead, part), end + (LINE // 4 - 1), LINE // 4) as entry:
                 for source, _ in sources:
@@ -167,7 +172,8 @@ class Skeleton:
         with k.loop(0, examples) as i:
 
             def part_sum(p: int) -> Tree:
-                total, at = Variable(k, k.zeros(self.terms.columns)), i * self.own_parts + p
+                total = Variable(k, k.zeros(self.terms.columns))
+                at = i * self.own_parts + p
                 with k.loop(self.ends[at], self.ends[at + 1]) as entry:
                     term = self.terms[self.entry_slot[entry]]
                     total.set(k.add(total.get(), term, self.factors(entry)))
@@ -185,9 +191,11 @@ class Skeleton:
 
     def differentiate_loss(self, shared: Tree, first: Int, examples: Int) -> None:
         """Every thread's row of `partial` ends up holding the whole sum."""
-        k, (y, weight) = self.k, self.batch_labels.columns
+        k = self.k
+        y, weight = self.batch_labels.columns
         share = round_up((examples + (self.threads - 1)) // self.threads, BLOCK)
-        start, stop = k.thread * share, ((k.thread + 1) * share).at_most(examples)
+        start = k.thread * share
+        stop = ((k.thread + 1) * share).at_most(examples)
         with k.loop(start, stop) as i:
             self.labels.prefetch(self.example(first + i + 2 * ROWS_AHEAD))
             self.batch_labels[i] = k.apply(_with_weight, *self.labels[self.example(first + i)])
@@ -213,7 +221,8 @@ class Skeleton:
         like = k.apply(self.f.pull, shared, zero, k.zeros(self.scores.columns), loss)[0]
         totals = Variable(k, (k.zeros(like), loss))
         with k.loop(0, examples) as i:
-            sums, weight = self.partial[k.thread * self.max_examples + i], self.batch_labels[i][1]
+            sums = self.partial[k.thread * self.max_examples + i]
+            weight = self.batch_labels[i][1]
             of_shared, of_sums = k.apply(self.f.pull, shared, sums, self.scores[i], weight)
             totals.set(k.add(totals.get(), (of_shared, self.example_losses[i])))
             with k.loop(

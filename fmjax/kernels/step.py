@@ -62,7 +62,9 @@ class FusedStep:
         parts = layout.balanced(data, batch_size, self._part_count)
         longest = np.sort(data.lengths)[-batch_size:] if data.starts is not None else None
         entries = batch_size * parts.width if longest is None else int(longest.sum())
-        number, index, (terms, score) = np.float32(0), np.int32(0), built["shapes"]
+        number = np.float32(0)
+        index = np.int32(0)
+        terms, score = built["shapes"]
         # What each thread may need, in whole cache lines and with room to prefetch past the end.
         sizes = {
             "examples": round_up(batch_size, BLOCK),

@@ -65,7 +65,8 @@ def _scan(
                     ):
                         at = k - 1
                         while at and scores[q, at - 1] < tile[q, j]:
-                            scores[q, at], best[q, at] = scores[q, at - 1], best[q, at - 1]
+                            scores[q, at] = scores[q, at - 1]
+                            best[q, at] = best[q, at - 1]
                             at -= 1
                         scores[q, at], best[q, at] = tile[q, j], first + j
                         least = scores[q, k - 1]

@@ -12,7 +12,10 @@ from llvmlite import ir
 
 from fmjax.errors import Unsupported
 
-F32, I1, I32, I64 = ir.FloatType(), ir.IntType(1), ir.IntType(32), ir.IntType(64)
+F32 = ir.FloatType()
+I1 = ir.IntType(1)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 ELEMENTS = {np.dtype("float32"): F32, np.dtype("int32"): I32, np.dtype("bool"): I1}
 MAX_LANES = 2048  # past this LLVM compiles slowly, and XLA's own loops do as well
 
@@ -105,7 +108,8 @@ def reduce(
     positions = np.moveaxis(x.positions, axes, range(len(axes))).reshape(-1, *shape)
     while len(positions) > 1:
         half = 1 << (len(positions) - 1).bit_length() - 1
-        low, high = positions[:half], np.resize(positions[half:], (half, *shape))
+        low = positions[:half]
+        high = np.resize(positions[half:], (half, *shape))
         other = take(b, x, high).value
         if len(positions) < 2 * half:
             real = np.indices(low.shape)[0] < len(positions) - half

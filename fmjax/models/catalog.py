@@ -39,7 +39,8 @@ def build(config: ModelConfig, custom: Model | None = None) -> Model:
         raise InputError("the model is a custom one, whose code is not saved; pass it as model=")
     if config.name not in MODELS:
         raise InputError(f"model.name must be one of {', '.join(MODELS)}, not {config.name!r}")
-    model, start = MODELS[config.name](config), Start(config.initializer, config.init_scale)
+    model = MODELS[config.name](config)
+    start = Start(config.initializer, config.init_scale)
     return replace(model, init=partial(model.init, start=start))  # type: ignore[call-arg]
 
 

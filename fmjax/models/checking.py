@@ -98,7 +98,9 @@ def check_gradients(
 
 def _fm_cases(rng: np.random.Generator) -> list[tuple[Any, ...]]:
     params = forms.Params._make(rng.normal(size=shape) for shape in [(), (12,), (12, 4)])
-    x, ids, values = rng.normal(size=12), rng.permutation(12)[:5], rng.normal(size=5)
+    x = rng.normal(size=12)
+    ids = rng.permutation(12)[:5]
+    values = rng.normal(size=5)
     return [
         (forms.score_pairwise, gradients.grad_pairwise, params, x),
         (forms.score_dense, gradients.grad_dense, params, x),

@@ -50,7 +50,8 @@ def _try_out(model: Model, params: Tree) -> bool:
     rng = np.random.default_rng(0)
     rows = map_marked(lambda table: table[:4], model.tables, params)
     rows = jax.tree.map(lambda a: jnp.asarray(a + rng.normal(0, 0.3, np.shape(a)), "float32"), rows)
-    x, fields = jnp.array([1.0, 0.5, 2.0, 0.0]), jnp.array([0, 1, 2, 0])
+    x = jnp.array([1.0, 0.5, 2.0, 0.0])
+    fields = jnp.array([0, 1, 2, 0])
     padded = model.score(rows, x, fields)
     if np.shape(padded):
         raise InputError(f"the score of one row must be a scalar, not of shape {np.shape(padded)}")

@@ -15,7 +15,8 @@ def init(key: Array, features: int, fields: int, rank: int, start: Start = Start
     return linear_start(features) | {"v": start.factors(key, (features, fields, rank))}
 
 
-_TABLES, _PAIRS = {"w0": False, "w": True, "v": True}, Pairs("v", jnp.multiply)
+_TABLES = {"w0": False, "w": True, "v": True}
+_PAIRS = Pairs("v", jnp.multiply)
 FFM = Model(
     _TABLES,
     init,

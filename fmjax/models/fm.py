@@ -24,5 +24,6 @@ def head(shared: Params, sums: tuple[Any, ...]) -> Array:
     return shared.w0 + linear + (jnp.sum(total**2) - squares) / 2
 
 
-_TABLES, _POOL = Params._make([False, True, True]), Pool(term, head)
+_TABLES = Params._make([False, True, True])
+_POOL = Pool(term, head)
 FM = Model(_TABLES, init, pooled_score(_TABLES, _POOL), grad_dense, _POOL, settled=True)

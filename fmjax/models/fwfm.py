@@ -13,7 +13,8 @@ from fmjax.models.starts import Start, linear_start
 
 
 def init(key: Array, features: int, fields: int, rank: int, start: Start = Start()) -> Tree:
-    v, r = start.factors(key, (features, rank)), np.ones((fields, fields), np.float32)
+    v = start.factors(key, (features, rank))
+    r = np.ones((fields, fields), np.float32)
     return linear_start(features) | {"v": v, "r": r}
 
 

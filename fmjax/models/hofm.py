@@ -54,7 +54,8 @@ def hofm(order: int) -> Model:
         orders = (elementary([p[t] for p in sums[: t - 1]], sums[t - 1][t]) for t in names)
         return shared["w0"] + sums[0][1] + sum(orders)
 
-    tables, pool = {"w0": False, "w": True} | dict.fromkeys(names.values(), True), Pool(term, head)
+    tables = {"w0": False, "w": True} | dict.fromkeys(names.values(), True)
+    pool = Pool(term, head)
     penalties = {name: HIGHER_PENALTY for t, name in names.items() if t > 2}
     return Model(
         tables, init, pooled_score(tables, pool), None, pool, penalties=penalties, settled=True

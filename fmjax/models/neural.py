@@ -84,7 +84,8 @@ def _model(module: nn.Module, inputs: Callable[..., Any], uses_fields: bool) -> 
     compiled = jax.jit(network, static_argnums=(1, 2))
 
     def init(key: Array, features: int, fields: int, rank: int, start: Start = Start()) -> Tree:
-        v, net = start.factors(key, (features, rank)), jax.device_get(compiled(key, fields, rank))
+        v = start.factors(key, (features, rank))
+        net = jax.device_get(compiled(key, fields, rank))
         return linear_start(features) | {"v": v, "net": net}
 
     def score(params: Tree, x: Array, fields: Array) -> Array:

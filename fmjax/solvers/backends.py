@@ -87,7 +87,8 @@ class OnHost:
             return totals.reshape(count, -1).astype(values.dtype)
         from scipy.sparse import csc_array
 
-        ones, starts = np.ones(len(segments), values.dtype), np.arange(len(segments) + 1)
+        ones = np.ones(len(segments), values.dtype)
+        starts = np.arange(len(segments) + 1)
         return csc_array((ones, segments, starts), (count, len(segments))) @ values
 
     def by_rows(self, function: Callable[..., Any], *arrays: Any) -> Any:

@@ -107,14 +107,19 @@ class _Sweep:
         return SweepState._make([params, data.scores(params), *map(xp.asarray, rest)])
 
     def step(self, state: SweepState, data: SweepData) -> tuple[SweepState, Any]:
-        b, sample = data.backend(state.key, state.sweep), self.l2 is None
-        xp, (w0, w, v), prior = b.xp, state.params, self.prior
-        theta, (means, precisions) = xp.column_stack([w, v]), state[3:5]
+        b = data.backend(state.key, state.sweep)
+        sample = self.l2 is None
+        xp = b.xp
+        w0, w, v = state.params
+        prior = self.prior
+        theta = xp.column_stack([w, v])
+        means, precisions = state[3:5]
         target, alpha, cuts = self._observe(b, state, data)
         if sample:
             means, precisions = self._priors(b, theta, data)
         noise = b.normal if sample else lambda shape: xp.zeros(shape, np.float32)
-        total, error = data.weight.sum(), xp.sum(data.weight * (target - state.scores))
+        total = data.weight.sum()
+        error = xp.sum(data.weight * (target - state.scores))
         w0 = xp.asarray(conditional(w0, total, error, alpha, prior.bias, 0, noise(())), np.float32)
         given = alpha, precisions, means, noise(theta.shape)
         theta, scores = data.coordinates(w0, theta, target, given)
@@ -128,7 +133,8 @@ class _Sweep:
 
     def _priors(self, b: Backend, theta: Any, data: SweepData) -> tuple[Any, Any]:
         """μ and λ together. A feature that is in no row is integrated out, and drawn after them."""
-        count, own = data.group_sizes[:, None], theta * data.present[:, None]
+        count = data.group_sizes[:, None]
+        own = theta * data.present[:, None]
         centre = b.sum_by(own, data.groups, len(count)) / (count + 1)
         apart = (own - centre[data.groups]) * data.present[:, None]
         squares = b.sum_by(apart**2, data.groups, len(count)) + centre**2

@@ -73,7 +73,8 @@ def new_cuts(
 
 def _newton(b: Backend, scores: Any, y: Any, weight: Any, cuts: Any) -> tuple[Any, Any, Any]:
     """(each row's log likelihood, the next Newton iterate, the curvature's Cholesky factor)."""
-    xp, (low, high) = b.xp, _ends(b, scores, y, cuts)
+    xp = b.xp
+    low, high = _ends(b, scores, y, cuts)
     each = log_likelihood(b, scores, y, cuts)
     up, down = (xp.exp(xp.minimum(-(x**2) / 2 - each, 9)) / (2 * np.pi) ** 0.5 for x in (high, low))
 

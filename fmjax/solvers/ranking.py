@@ -39,7 +39,8 @@ class RankingDescent(Descent):
 
     def gradients(self, params: Tree, blocks: list[Batch], exchange: Exchange) -> tuple[Any, ...]:
         queries, items, negatives = blocks
-        shared, axes = split(self.model.tables, params)[0], type(params)(None, 0, 0)
+        shared = split(self.model.tables, params)[0]
+        axes = type(params)(None, 0, 0)
 
         def sides(local: Tree, x: Array) -> tuple[Array, Array]:
             return jnp.sum(x * local.w), jnp.sum(x[:, None] * local.v, 0)

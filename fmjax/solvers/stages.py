@@ -55,11 +55,13 @@ class SweepData:
         """
         alpha, precisions, means, noise = given
         ids, values, _, _ = self.x
-        features, prior = len(theta), (precisions[self.groups].T, means[self.groups].T)
+        features = len(theta)
+        prior = precisions[self.groups].T, means[self.groups].T
         params = Params(w0, theta[:, 0], theta[:, 1:])
 
         def stage(carry: Any, own: Any) -> Any:
-            (theta, q, e), (ids, x, first, end) = carry, own
+            theta, q, e = carry
+            ids, x, first, end = own
             inside = (first <= jnp.arange(features)) & (jnp.arange(features) < end)
 
             def column(e: Any, each: Any) -> Any:
@@ -89,7 +91,8 @@ def _scores(params: Params, ids: Any, values: Any) -> Any:
 
 def stage_bounds(rows: Rows) -> np.ndarray:
     """[stages + 1] ids, between which no two features share a row."""
-    ids, follows = rows.ids.ravel(), np.ones(rows.ids.size + 1, bool)
+    ids = rows.ids.ravel()
+    follows = np.ones(rows.ids.size + 1, bool)
     follows[np.append(0, np.cumsum(rows.lengths))] = False
     latest = np.full(rows.features, -1, np.int32)  # the greatest lower id that it shares a row with
     np.maximum.at(latest, ids[1:], np.where(follows[1:-1], ids[:-1], -1))

@@ -38,7 +38,8 @@ def r_hat(traces: np.ndarray) -> np.ndarray:
     """Split R-hat of [chains, sweeps, …] traces. Gelman et al. (2013), section 11.4."""
     n = traces.shape[1] // 2
     halves = np.concatenate([traces[:, :n], traces[:, -n:]])
-    within, between = halves.var(1, ddof=1).mean(0), halves.mean(1).var(0, ddof=1)
+    within = halves.var(1, ddof=1).mean(0)
+    between = halves.mean(1).var(0, ddof=1)
     return np.sqrt((n - 1) / n + between / np.maximum(within, 1e-300))
 
 

@@ -30,7 +30,9 @@ class Checkpoints:
     """
 
     def __init__(self, run: Path, identity: Callable[[], dict[str, Any]], seconds: float) -> None:
-        self.folder, self.identity, self.seconds = run.absolute() / FOLDER, cache(identity), seconds
+        self.folder = run.absolute() / FOLDER
+        self.identity = cache(identity)
+        self.seconds = seconds
         self.outer: dict[str, Any] = {}
         self._saved: Saved | None = None
         self._last, self._interrupted = time.monotonic(), False

@@ -168,7 +168,8 @@ class Descender:
         return data._replace(weight=data.weight / mean)
 
     def _init(self, features: int) -> Tree:
-        fields, rank = len(self.problem.encoder.columns), self.config.model.rank
+        fields = len(self.problem.encoder.columns)
+        rank = self.config.model.rank
         return self.model.init(jax.random.key(self.settings.seed), features, fields, rank)
 
     def _params(self, data: Dataset, counts: np.ndarray) -> Tree:

@@ -127,7 +127,11 @@ class Loop:
                 at.history.append(record | {"seconds": time.perf_counter() - began})
                 if self._called_off() or at.epoch == plan.epochs or self._out_of_patience():
                     return self._finish()
-                at.epoch, at.part, at.loss, at.steps, at.seconds = at.epoch + 1, 0, 0.0, 0, 0.0
+                at.epoch = at.epoch + 1
+                at.part = 0
+                at.loss = 0.0
+                at.steps = 0
+                at.seconds = 0.0
 
     def _count(self, losses: np.ndarray) -> None:
         at = self.at
@@ -135,16 +139,15 @@ class Loop:
         if len(bad := np.flatnonzero(~np.isfinite(losses))):
             at.all_steps += int(bad[0]) + 1
             self._diverged(f"the loss is {losses[bad[0]]}")
-        at.all_steps, at.steps = at.all_steps + len(losses), at.steps + len(losses)
+        at.all_steps = at.all_steps + len(losses)
+        at.steps = at.steps + len(losses)
         at.loss += float(losses.sum(dtype=np.float64))
 
     def _validate(self) -> dict[str, float]:
         plan, at = self.plan, self.at
         if plan.average:  # polynomial-decay averaging: Shamir and Zhang (2013), section 5
-            now, share = (
-                jax.device_get(self.trainer.params()),
-                (AVERAGING + 1) / (at.epoch + AVERAGING),
-            )
+            now = jax.device_get(self.trainer.params())
+            share = (AVERAGING + 1) / (at.epoch + AVERAGING)
             before = now if self._mean is None else self._mean
             self._mean = jax.tree.map(lambda m, a: np.asarray(m + share * (a - m)), before, now)
         if self.evaluate is None:
@@ -162,7 +165,8 @@ class Loop:
             at.best, at.best_epoch = value, at.epoch
             if at.epoch < plan.epochs:
                 self._restore = None  # frees the old copy before the new one is made
-                self._restore, self._best_mean = self.trainer.snapshot(self.present), self._mean
+                self._restore = self.trainer.snapshot(self.present)
+                self._best_mean = self._mean
         return {f"validation_{name}": value for name, value in found.items()}
 
     def _called_off(self) -> bool:
@@ -209,7 +213,8 @@ class Loop:
 
     def _resume(self, position: dict[str, Any], leaves: dict[str, list[Any]]) -> None:
         self.at, like = Position(**position), self.trainer.export()
-        states, params = jax.tree.structure(like), jax.tree.structure(like.params)
+        states = jax.tree.structure(like)
+        params = jax.tree.structure(like.params)
         del like
         if "mean" in leaves:
             self._mean = jax.tree.unflatten(params, leaves["mean"])

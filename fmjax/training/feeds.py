@@ -98,16 +98,20 @@ class OnDisk:
 
     def _read(self, plan: Any, epoch: int, shard: int) -> tuple[Dataset, np.ndarray]:
         """With several hosts, this one's rows, and [steps, rows] of them padded with −1."""
-        rows, rng = self._shards.sizes[shard], np.random.default_rng([plan.seed, epoch, shard + 1])
+        rows = self._shards.sizes[shard]
+        rng = np.random.default_rng([plan.seed, epoch, shard + 1])
         ends = np.arange(LANES + 1) * rows // LANES
         table = np.full((-(-rows // LANES), LANES), -1)
         for lane in range(LANES):
             own = ends[lane] + rng.permutation(ends[lane + 1] - ends[lane])
             table[: len(own), lane] = own
-        order, hosts, host = table[table >= 0], jax.process_count(), jax.process_index()
+        order = table[table >= 0]
+        hosts = jax.process_count()
+        host = jax.process_index()
         if hosts == 1:
             return self._shards.read(shard), order
-        first, end = ends[LANES * host // hosts], ends[LANES * (host + 1) // hosts]
+        first = ends[LANES * host // hosts]
+        end = ends[LANES * (host + 1) // hosts]
         order = np.where((first <= order) & (order < end), order - first, -1)
         steps = np.append(order, np.full(-rows % plan.batch_size, -1)).reshape(-1, plan.batch_size)
         most = (-(-plan.batch_size // LANES) + 1) * -(-LANES // hosts)

@@ -80,7 +80,8 @@ def _by_descent(
 ) -> Fit:
     model = with_outputs(catalog.build(config.model, custom.model), problem.target)
     solver = Descender(problem, model, config, custom, start, progress, checkpoints)
-    kept, refitted = checkpoints.outer if checkpoints else {}, problem.refits(config)
+    kept = checkpoints.outer if checkpoints else {}
+    refitted = problem.refits(config)
     if "first" not in kept:  # else a checkpoint from the refit holds the first run's results
         train, held, validation = problem.train, problem.validation, None
         if refitted and problem.folds is not None and solver.can_fold():
@@ -106,8 +107,10 @@ def _by_sweeps(
 ) -> Fit:
     from fmjax.training.sample import Sampler
 
-    solver, held = Sampler(problem, config, progress, checkpoints), problem.validation
-    kept, refitted = checkpoints.outer if checkpoints else {}, problem.refits(config)
+    solver = Sampler(problem, config, progress, checkpoints)
+    held = problem.validation
+    kept = checkpoints.outer if checkpoints else {}
+    refitted = problem.refits(config)
 
     def trained(*data: Any) -> Fitted:
         draws, posterior = solver.run(*data)

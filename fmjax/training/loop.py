@@ -160,7 +160,8 @@ def train(
 
     stops = patience if early_stopping else None
     plan = Plan(epochs, batch_size, shuffle, seed, monitor, stops, min_gain, average, progress)
-    measure, present = evaluate if held_out else None, np.flatnonzero(counts)
+    measure = evaluate if held_out else None
+    present = np.flatnonzero(counts)
     loop = Loop(trainer, feed, plan, measure, penalty, present, callback, checkpoints)
     return Result._make([*loop.run(), *choice])
 

@@ -86,7 +86,9 @@ class Learner:
         whole = len(self._counts) < ids.size
         local = epoch.params if whole else epoch.gather(ids)
         effects = self._effects(local, ids if whole else None, values, fields, y)
-        l2, groups, counts = self.schedule[-1].copy(), self._groups[ids], self._counts[ids]
+        l2 = self.schedule[-1].copy()
+        groups = self._groups[ids]
+        counts = self._counts[ids]
         real = weights[:, None] * (values != 0) * (counts > 0)
         eased = False
         for penalties, (along, squared) in zip(l2, jax.device_get(effects), strict=True):

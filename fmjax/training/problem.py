@@ -145,11 +145,13 @@ def prepare(
             if config.train.solver == "gibbs":  # drawn from the prior, they serve unseen values
                 encoder = encoder.with_stand_ins()
     elif isinstance(start.encoder, SparseEncoder):
-        target, (encoder, origin) = start.target, start.encoder.grown(as_sparse(source))
+        target = start.target
+        encoder, origin = start.encoder.grown(as_sparse(source))
     elif isinstance(source, Sparse):
         raise InputError(f"{source.source} is sparse, but the model was trained on a table")
     else:
-        target, (encoder, origin) = start.target, start.encoder.grown(source, sides)
+        target = start.target
+        encoder, origin = start.encoder.grown(source, sides)
 
     x, unseen = encode(encoder, source, blocked=sweeps)
     everything = Dataset(x, target.encode(train.y), train.weight)

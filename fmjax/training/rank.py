@@ -72,7 +72,8 @@ def _fit(
     checkpoints: Checkpoints | None,
     stop: int | None = None,
 ) -> Fit:
-    s, problem = config.train, RankProblem(train, validation, config, sides)
+    s = config.train
+    problem = RankProblem(train, validation, config, sides)
     plain = len(problem.encoder.parts) == 2
     if s.loss == "als" and not plain:
         raise InputError("the loss als takes no features or context; use softmax or bpr")

@@ -70,7 +70,8 @@ class RankProblem:
 
 
 def _encoder(table: Table, config: Config, sides: Sequence[Side]) -> tuple[TableEncoder, Catalogue]:
-    data, (user, item) = config.data, key_columns(table, config.data)
+    data = config.data
+    user, item = key_columns(table, config.data)
     sides = [*sides, *implicit_sides(table, data.implicit)]
     sides += [
         *feature_sides(table, user, data.user_features),

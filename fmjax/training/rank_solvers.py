@@ -43,7 +43,9 @@ def by_descent(
     problem: RankProblem, stop: int | None, progress: bool, checkpoints: Checkpoints | None
 ) -> Solved:
     """With `stop`, only that many epochs of the usual schedule."""
-    s, start, items = problem.config.train, problem.start, problem.finder.item_rows()
+    s = problem.config.train
+    start = problem.start
+    items = problem.finder.item_rows()
     taken = np.maximum(problem.taken, 0)
     popularity = np.bincount(taken, problem.weight, len(items))
     known = np.flatnonzero(popularity)  # an item that nobody could have taken yet is no negative

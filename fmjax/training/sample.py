@@ -110,7 +110,8 @@ class Sampler:
             state = tally.resume(*saved)
         with progress_bar(self.chains * self.sweeps, self.progress) as report:
             for done in range(len(tally.history), self.chains * self.sweeps):
-                began, (chain, sweep) = time.perf_counter(), divmod(done, self.sweeps)
+                began = time.perf_counter()
+                chain, sweep = divmod(done, self.sweeps)
                 if state is None or not sweep:
                     key = jax.random.fold_in(jax.random.key(s.seed), chain)
                     state = init(self._start(key, train), data, key)
@@ -159,7 +160,8 @@ class _Tally:
         self.history: list[dict[str, float]] = []
         self.one_hot = one_hot_groups(getattr(train.x, "main", train.x), sampler.groups)
         self.watched = np.linspace(0, len(data.y) - 1, min(WATCHED, len(data.y))).astype(int)
-        count, features = sampler.chains * len(sampler.kept), sampler.problem.features
+        count = sampler.chains * len(sampler.kept)
+        features = sampler.problem.features
         shapes = (count,), (features, count), (features, count, sampler.config.model.rank)
         self.arrays: tuple[Any, ...] = (
             Params._make(np.zeros(shape, np.float32) for shape in shapes),
@@ -173,7 +175,8 @@ class _Tally:
 
     def add(self, state: SweepState, loss: float, chain: int, sweep: int) -> dict[str, float]:
         """Keep what is wanted of a sweep, and return its row of the history."""
-        sampler, (draws, noise, cuts, traces, _) = self.sampler, self.arrays
+        sampler = self.sampler
+        draws, noise, cuts, traces, _ = self.arrays
         record: dict[str, float] = {"chain": chain} if sampler.chains > 1 else {}
         record |= {"epoch": sweep, "loss": loss}
         traces[chain, sweep - 1] = [
@@ -206,9 +209,11 @@ class _Tally:
             return {}
         if sweep > sampler.kept[0] and sweep not in sampler.kept:
             return {key: value for key, value in self.history[-1].items() if "validation" in key}
-        x, (w0, w, v) = data.x, jax.device_get(state.params)
+        x = data.x
+        w0, w, v = jax.device_get(state.params)
         if self.collapsed:
-            x, (w, v) = self.collapsed.rows, self.collapsed.tables(w, v)
+            x = self.collapsed.rows
+            w, v = self.collapsed.tables(w, v)
         values = Scorer(Params(w0, w, v), threads=sampler.config.train.threads)(x).astype(float)
         if sampler.task != "regression":
             p = class_probabilities(values[:, None], np.asarray(state.cuts)[None])
