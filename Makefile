@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers/bin/python
 
-.PHONY: run test lint device
+.PHONY: run test lint fuzz device
 
 run: $(VENV)/.installed
 	$(VENV)/bin/fmjax run configs/flights.toml
@@ -16,6 +16,10 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
+# The property tests and fuzzers, on many new examples.
+fuzz: $(VENV)/.installed-dev
+	$(VENV)/bin/python -m pytest -q -n auto -m hypothesis --hypothesis-profile long
+
 $(VENV)/bin/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fmjax needs Python 3.11 or later")'
 	$(PYTHON) -m venv $(VENV)
@@ -28,7 +32,7 @@ $(VENV)/.installed-dev: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/pip install -q -e '.[dev]'
 	touch $@ $(VENV)/.installed
 
-# The XLA paths on JAX's default device, then their speed beside PyTorch's on the same.
+# The tests with an accelerator as JAX's default device, then its speed beside PyTorch's.
 device: $(VENV)/.installed-dev
-	$(VENV)/bin/python -m pytest -q tests/test_forms.py tests/test_device.py
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 12
 	$(VENV)/bin/python experiments/benchmark/run.py --peers $(PEERS) --device

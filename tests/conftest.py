@@ -4,6 +4,7 @@ import tempfile
 # Before JAX starts. Most of the tests' time is compilation, which needs no optimising here.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share a GPU
 _cache = tempfile.TemporaryDirectory(prefix="fmjax-tests-")
 os.environ.setdefault("FMJAX_CACHE", _cache.name)
 
@@ -22,6 +23,9 @@ settings.register_profile(
     derandomize=True,
     database=None,
     suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(  # for `make fuzz`
+    "long", settings.get_profile("quick"), max_examples=3000, derandomize=False
 )
 settings.load_profile("quick")
 

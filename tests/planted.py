@@ -1,10 +1,13 @@
 """Small data with a known signal."""
 
+import jax
 import numpy as np
 import pandas as pd
 
 import fmjax
 
+# The order of an accelerator's additions is not fixed, so only a CPU repeats XLA's bits.
+ROUNDING = 0 if jax.default_backend() == "cpu" else 1e-4
 DIMS = [12, 9, 5, 7, 3, 4]
 
 

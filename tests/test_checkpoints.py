@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from planted import clicks
+from planted import ROUNDING, clicks
 
 import fmjax
 from fmjax.training import checkpoints
@@ -40,7 +40,7 @@ def bench(command, monkeypatch):
     return command
 
 
-def assert_same(a, b, tolerance=0):
+def assert_same(a, b, tolerance=ROUNDING):
     for x, y in zip(fmjax.load(a).params, fmjax.load(b).params, strict=True):
         np.testing.assert_allclose(x, y, rtol=0, atol=tolerance)
 

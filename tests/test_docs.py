@@ -1,11 +1,15 @@
 """Each page's `python` and `sh` examples run, in order, in a scratch folder."""
 
+import ast
+import inspect
 import re
 import shlex
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 
+import fmjax
 from fmjax.config import DataConfig, ModelConfig, TrainConfig
 
 ROOT = Path(__file__).parents[1]
@@ -35,3 +39,17 @@ def test_every_key_is_documented():
     text = (ROOT / "docs/config.md").read_text()
     for table in (DataConfig, ModelConfig, TrainConfig):
         assert [key for key in table.__struct_fields__ if f"`{key}`" not in text] == []
+
+
+def test_the_reference_has_every_name_with_its_true_parameters():
+    text = (ROOT / "docs/api.md").read_text()
+    assert [name for name in fmjax.__all__ if not re.search(rf"`{name}[`(.]", text)] == []
+    for name, listed in re.findall(r"`([\w.]+)\(([^`]*)\)`", text):
+        if name.partition(".")[0] in fmjax.__all__:
+            true = dict(inspect.signature(attrgetter(name)(fmjax)).parameters)
+            true.pop("self", None)
+            shown = [part.partition("=") for part in listed.split(", ") if part not in ("", "…")]
+            assert "…" in listed or len(shown) == len(true), name
+            for key, _, default in shown:
+                expected = ast.literal_eval(default) if default else inspect.Parameter.empty
+                assert true[key.lstrip("*")].default == expected, name

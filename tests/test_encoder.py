@@ -2,7 +2,6 @@ import zlib
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -125,6 +124,7 @@ def test_a_curve_interpolates_between_its_knots(seed, rows):
 
 
 def test_every_kind_of_frame_encodes_alike(rng):
+    pl = pytest.importorskip("polars")
     frame = pd.DataFrame(
         {
             "user": pd.array(rng.choice([1, 2, None], 60), "Int64"),

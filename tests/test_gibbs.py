@@ -9,7 +9,7 @@ from scipy import sparse, stats
 
 import fmjax
 from fmjax import Block, Blocked, FMClassifier, FMRegressor, InputError, Rows
-from fmjax.solvers import probit
+from fmjax.solvers import backends, probit
 from fmjax.solvers.backends import OnDevice, OnHost
 from fmjax.training.chains import one_hot_groups, r_hat, recentred
 
@@ -269,3 +269,23 @@ def test_r_hat_tells_chains_apart(rng):
 def test_what_does_not_fit_a_solver_is_said_before_training(options, message):
     with pytest.raises(InputError, match=message):
         FMRegressor(**options).fit(X, TRAIN.rating)
+
+
+@pytest.mark.parametrize("task", ["binary", "ordinal"])
+def test_latents_drawn_in_pieces_are_those_drawn_at_once(task, monkeypatch, rng):
+    rows, y = field_rows(rng, 500), rng.integers(0, 2 if task == "binary" else 4, 500)
+    data = fmjax.sweep_data(rows, y, task=task, executor="fused", threads=2)
+    init, step = fmjax.gibbs_solver(task)
+    state = init(random_params(rng, 40, 3), data)
+    whole, loss = step(state, data)
+    monkeypatch.setattr(backends, "PIECE", 64)
+    pieces, same = step(state, data)
+    np.testing.assert_allclose(pieces.scores, whole.scores, atol=1e-4)
+    assert same == pytest.approx(loss, 1e-5)
+
+
+def test_the_weights_of_many_ids_leave_zero_in_the_first_sweeps(rng):
+    effects, ids = rng.normal(size=2000), rng.integers(0, 2000, 20_000)
+    x, y = fmjax.Rows.from_fields(ids[:, None], [2000]), effects[ids] + rng.normal(size=20_000)
+    model = FMRegressor(1, solver="gibbs", epochs=4).fit(x.to_sparse(), y)
+    assert np.polyfit(effects[ids], model.predict(x.to_sparse()), 1)[0] > 0.15

@@ -1,13 +1,18 @@
 """The lowering, primitive by primitive, against XLA."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
+from fmjax.data.sources import as_source
 from fmjax.errors import Unsupported
-from fmjax.kernels import compiler, lowering
+from fmjax.executors import implicit
+from fmjax.kernels import compiler, lowering, threads
 from fmjax.kernels.builder import Kernel
 
 SPECIAL = [0, 1, -1, np.inf, -np.inf, np.nan, 1e-30, 1e30, -1e-8, 88, -80, 0.5, 3e-5]
@@ -90,3 +95,35 @@ def test_a_new_rate_needs_no_new_code():
         found = fused(jax.jit(lambda x, rate=rate: x * rate), np.ones((1, 2), np.float32))
         np.testing.assert_allclose(found, rate)
     assert compiler.compile_text.cache_info().misses == 1
+
+
+def test_an_error_in_any_thread_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        threads.run_on(2, lambda number: 1 / (1 - number))
+
+
+def test_a_cached_scanner_needs_no_numba(tmp_path):
+    (path := tmp_path / "rows.svm").write_text("1 3:0.5\n")
+    assert as_source(path).rows.flat_values.tolist() == [0.5]
+    code = f"""if True:
+        import sys
+        sys.modules["numba"] = None
+        from fmjax.data.sources import as_source
+        print(as_source({str(path)!r}).rows.flat_values)
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[0.5]\n"
+
+
+@pytest.mark.parametrize(("rank", "count"), [(1, 1), (5, 1), (32, 3)])
+def test_implicit_als_converges_to_the_least_squares_solution(rank, count, monkeypatch, rng):
+    monkeypatch.setattr(implicit, "WORK_PER_THREAD", 1)
+    taken = rng.random((20, 30)) < 0.2
+    taken[-2:] = False
+    matrix = implicit.confidences(*np.nonzero(taken), rng.integers(1, 4, taken.sum()), taken.shape)
+    side, b = implicit.Side(matrix, 2.0, 0.4), rng.uniform(0.5, 1.5, 30).astype("f4")
+    own, other = (rng.normal(0, 0.3, (n, rank)).astype("f4") for n in taken.shape)
+    side.solve(own, other, b, rank + 2, count)
+    for u, c in enumerate(matrix.toarray()):
+        weight = np.where(taken[u], c, side.weight[u] * b)
+        normal = other.T @ (weight[:, None] * other) + side.l2[u] * np.eye(rank)
+        np.testing.assert_allclose(own[u], np.linalg.solve(normal, other.T @ c), atol=1e-4)

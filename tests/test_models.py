@@ -155,3 +155,21 @@ def test_a_researchers_model_trains_saves_and_is_never_stale(pooled, tmp_path):
     cell["gain"] = lambda: 0.0
     assert np.ptp(fmjax.load(tmp_path / "m", model=own).predict(TEST)) == 0
     assert model.fit(TRAIN[FEATURES], TRAIN.rating).history_[-1]["loss"] > 0.3
+
+
+@pytest.mark.parametrize("rank", [2, 4, 20])
+def test_an_ffms_blocks_are_updated_alike_in_any_grouping(rank, rng):
+    rows, model = field_rows(rng, 200, dims=[4] * 7), fmjax.get_model("ffm", init_scale=0.3)
+    given = model.init(jax.random.key(0), 28, 7, rank), rows, rng.integers(0, 2, 200)
+    options = {"task": "binary", "model": model, "epochs": 1, "l2": 1.0}
+    fused, xla = (fmjax.train(*given, executor=e, **options).params for e in ("fused", "xla"))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), fused, xla)
+
+
+def test_an_optimizer_with_a_rate_for_each_field_runs_on_xla(rng):
+    rates = np.linspace(0.01, 0.1, FIELDS, dtype=np.float32)[None, :, None]
+    scaled = optax.stateless(lambda g, _: {**g, "v": g["v"] * rates})
+    model, params = random_model("ffm", 40, rng)
+    options = {"task": "binary", "model": model, "optimizer": optax.chain(scaled, optax.sgd(0.1))}
+    result = fmjax.train(params, field_rows(rng, 50), rng.integers(0, 2, 50), **options)
+    assert (result.executor, result.reason) == ("xla", "the optimizer treats a row's fields apart")

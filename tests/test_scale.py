@@ -1,5 +1,6 @@
 """Streaming, several devices and hosts, and lowering for accelerators."""
 
+import io
 import os
 import re
 import socket
@@ -10,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from planted import clicks, field_rows, ragged_rows, random_params
 
@@ -17,7 +19,7 @@ import fmjax
 from fmjax.data import delimited, sources, sparse_text
 from fmjax.executors.choice import make_trainer
 from fmjax.executors.mesh import _batches
-from fmjax.experiment import streaming
+from fmjax.experiment import output, streaming
 from fmjax.fitted import evaluation
 from fmjax.rows import Dataset
 from fmjax.solvers.descent import Descent
@@ -182,3 +184,13 @@ def test_the_step_and_the_sweep_lower_for_accelerators(platform, rng):
         text = jax.export.export(jax.jit(step), platforms=[platform])(*arguments).mlir_module()
         products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
         assert "callback" not in text and all("HIGHEST" in line for line in products)
+
+
+def test_explaining_part_by_part_gives_the_same_file(command, monkeypatch):
+    clicks(300).to_parquet("rows.parquet")
+    command("fit rows.parquet --target clicked epochs=1 --out run")
+    whole = command("explain run rows.parquet --keep user")
+    monkeypatch.setattr(sources, "CHUNK_CELLS", 500)
+    monkeypatch.setattr(output, "LINES", 32)
+    parts = command("explain run rows.parquet --keep user")
+    pd.testing.assert_frame_equal(*(pd.read_csv(io.StringIO(t)) for t in (whole, parts)), atol=1e-5)

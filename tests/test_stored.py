@@ -1,6 +1,9 @@
 """Model files: those of each released format open whole, and a forged one is refused cleanly."""
 
 import json
+import shutil
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +16,8 @@ from safetensors.numpy import load_file, save_file
 import fmjax
 from fmjax.fitted import storage
 
-STORED = Path(__file__).with_name(
-    "stored"
-)  # never write these again: add a folder for a new format
+# Never write these again: add a folder for a new format.
+STORED = Path(__file__).with_name("stored")
 MODELS = sorted(STORED.glob("v*/*.safetensors"))
 
 
@@ -47,6 +49,49 @@ def test_a_released_file_goes_on_training():
     assert model.partial_fit(frame, frame.clicked).model_.record.progress.counts.sum() > before
 
 
+def test_a_released_checkpoint_resumes(command):
+    shutil.copytree(STORED / "v1/unfinished", "run")
+    line = "fit --target clicked rank=2 epochs=6 validation_fraction=0"
+    for folder in ("run", "whole"):
+        command(
+            line.replace("fit", "fit " + shutil.copy(STORED / "v1/rows.csv", ".")),
+            "--out",
+            folder,
+            "--resume",
+        )
+    saved = pd.read_csv("run/history.csv")
+    assert len(saved) == 6 and saved.seconds[0] == pytest.approx(
+        0.002060685
+    )  # it did not start afresh
+    np.testing.assert_allclose(*(fmjax.load(f).params.v for f in ("run", "whole")), atol=1e-5)
+
+
+def forge(tensors, record, path):
+    tensors[storage.RECORD] = np.frombuffer(json.dumps(record).encode(), np.uint8)
+    save_file(
+        tensors, path, {"format": "fmjax", "version": "1", "crc32": storage._checksum(tensors)}
+    )
+    return path
+
+
+@pytest.mark.parametrize(
+    ("keys", "value"),
+    [
+        (["headerless"], 2**31 - 1),
+        (["target", "scale"], -1),
+        (["encoder", "parts", -1, "delimiter"], ""),
+        (["progress", "counts"], "params.w0"),
+        (["progress", "l2"], "params.w"),
+    ],
+)
+def test_an_impossible_value_is_refused_on_loading(keys, value, tmp_path):
+    tensors = load_file(STORED / "v1/ranker.safetensors")
+    record = json.loads(tensors.pop(storage.RECORD).tobytes())
+    reduce(getitem, keys[:-1], record)[keys[-1]] = value
+    with pytest.raises(fmjax.InputError, match="forged"):
+        fmjax.load(forge(tensors, record, tmp_path / "forged"))
+
+
 def places(node):
     for key in node if isinstance(node, dict) else range(min(len(node), 3)):
         yield node, key
@@ -54,7 +99,7 @@ def places(node):
             yield from places(node[key])
 
 
-@settings(max_examples=300)
+@settings(max_examples=max(300, settings().max_examples))
 @given(st.sampled_from(MODELS), st.integers(0, 2**32 - 1))
 def test_a_forged_file_is_refused_or_works(tmp_path_factory, path, seed):
     rng, tensors = np.random.default_rng(seed), load_file(path)
@@ -77,9 +122,7 @@ def test_a_forged_file_is_refused_or_works(tmp_path_factory, path, seed):
             a.astype(bool),
         ]
         tensors[name] = np.array(forms[rng.integers(len(forms))], order="C")
-    tensors[storage.RECORD] = np.frombuffer(json.dumps(record).encode(), np.uint8)
-    metadata = {"format": "fmjax", "version": "1", "crc32": storage._checksum(tensors)}
-    save_file(tensors, forged := tmp_path_factory.getbasetemp() / "forged", metadata)
+    forged = forge(tensors, record, tmp_path_factory.getbasetemp() / "forged")
     try:
         with np.errstate(all="ignore"):
             assert len(use(fmjax.load(forged), path.parent, path.stem)["scores"]) == 6

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from planted import dense, field_rows, fm_scores, ragged_rows, random_params
+from planted import ROUNDING, dense, field_rows, fm_scores, ragged_rows, random_params
 from sklearn import metrics as reference
 
 import fmjax
 from fmjax import losses, metrics
+from fmjax.training import feeds
 
 EXECUTORS = ["fused", "xla"]
 OPTIMIZERS = {
@@ -66,7 +67,7 @@ def test_the_executors_agree_with_each_other_and_with_dense_optax(name, rng):
     params, rows, y, weight = problem(rng, field_rows(rng, 72, values=True))
     options = SETTINGS | {"optimizer": OPTIMIZERS[name], "weight": weight}
     fused, xla = (fmjax.train(params, rows, y, executor=e, **options) for e in EXECUTORS)
-    assert_close(fused.state[:2], xla.state[:2])
+    assert_close(fused.state[:2], xla.state[:2], 2e-5 + ROUNDING)
     assert fused.history[1]["loss"] == pytest.approx(xla.history[1]["loss"], 1e-5)
     if name in LAZY:
         xla = fmjax.train(params, rows, y, updates="dense", **options)
@@ -157,7 +158,7 @@ def test_early_stopping_restores_the_best_state(executor, rng):
     assert result.best_epoch == np.argmin(curve) + 1 == len(curve) - 2
     assert_close(result.params, epochs[result.best_epoch - 1].params, 0)
     shorter = fmjax.train(params, rows[:80], y[:80], epochs=result.best_epoch, **options)
-    assert_close(result.state[:2], shorter.state[:2], 0)
+    assert_close(result.state[:2], shorter.state[:2], ROUNDING)
 
 
 def test_averaging_weights_the_late_epochs_and_a_callback_can_stop(rng):
@@ -237,3 +238,10 @@ def test_the_core_needs_only_the_jax_stack():
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout.strip() == "llvmlite is not installed", done.stderr
+
+
+def test_an_order_that_is_drawn_ahead_is_the_same_order(monkeypatch, rng):
+    params, rows, y, _ = problem(rng, field_rows(rng, 200))
+    usual = fmjax.train(params, rows, y, task="binary", epochs=3).params
+    monkeypatch.setattr(feeds, "DRAWN_AHEAD", 0)
+    assert_close(fmjax.train(params, rows, y, task="binary", epochs=3).params, usual, 0)

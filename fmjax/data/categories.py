@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -17,6 +17,7 @@ from fmjax.data.table import Column, Table
 from fmjax.data.values import MISSING, members
 
 Part = Literal["", "exact", "day", "weekday", "month", "hour"]
+Mark = Annotated[str, msgspec.Meta(min_length=1)]
 DATE_PARTS: dict[Part, Any] = {
     "day": lambda moment: moment.date().isoformat(),
     "weekday": lambda moment: "Mon Tue Wed Thu Fri Sat Sun".split()[moment.weekday()],
@@ -42,7 +43,7 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
     column: str
     levels: list[str] = []
     part: Part = ""
-    delimiter: str | None = None
+    delimiter: Mark | None = None
     rare: bool = False
     buckets: Count | None = None
     caseless: bool = False

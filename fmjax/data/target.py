@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -31,7 +31,7 @@ class Target(msgspec.Struct, dict=True, eq=False):
     classes: list[Any] = []
     dtype: str | None = None
     offset: float = 0.0
-    scale: float = 1.0
+    scale: Annotated[float, msgspec.Meta(gt=0)] = 1.0
     decimal: str | None = None
     levels: list[float] = []
 

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from fmjax.arrays import aligned
+from fmjax.errors import InputError
 from fmjax.kernels.implicit import gram_matrix, solver
 from fmjax.kernels.threads import run_on
+from fmjax.kernels.vectors import MAX_LANES
 
 CONFIDENCE = 2.5  # of a pair taken once, against 1 for one not taken
 ACTIVITY = 0.4  # the power of a user's count that the pairs not taken weigh with
@@ -59,9 +61,11 @@ class Side:
         """Update `own` in place. `weight` is the other side's. All are contiguous float32."""
         rank = own.shape[1]
         starts, ids, confidence = self._taken
+        if rank > MAX_LANES:
+            raise InputError(f"ALS takes a rank of at most {MAX_LANES}; use the loss softmax")
         gram = aligned((rank, rank))
         gram_matrix(rank).bind(other=other, gram=gram, b=weight, length=len(other))(0)
-        work = starts + rank // 2 * np.arange(len(starts))
+        work = starts + (rank + 1) // 2 * np.arange(len(starts))
         threads = int(max(min(threads, work[-1] // WORK_PER_THREAD), 1))
         solve = solver(rank).bind(
             cuts=work.searchsorted(work[-1] * np.arange(threads + 1) // threads),

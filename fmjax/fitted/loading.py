@@ -7,7 +7,7 @@ from fmjax.errors import InputError
 from fmjax.files import StrPath
 from fmjax.fitted import storage
 from fmjax.fitted.model import Fitted
-from fmjax.models.interface import Model
+from fmjax.models.interface import Model, split
 
 
 def load(path: StrPath, model: Model | None = None) -> Fitted:
@@ -42,6 +42,12 @@ def _check_shapes(fitted: Fitted) -> None:
         )
         if not draws or found != ((draws,), (draws, levels[0] - 1 if levels else 1), levels):
             raise InputError("the draws do not match their cuts")
+    if (progress := record.progress) is not None:
+        tables = len(jax.tree.leaves(split(model.tables, model.tables)[1]))
+        shapes = progress.counts.shape, progress.l2.shape[:-1]
+        narrow = progress.l2.size < tables * len(getattr(encoder, "parts", ()))
+        if shapes != ((encoder.features + fitted.crosses,), (tables,)) or narrow:
+            raise InputError("the counts and penalties do not match the tables")
     if fitted.config.model.name != "fm" and (record.normalized or posterior or record.background):
         raise InputError("it holds parts that only the model fm has")
 

@@ -1,6 +1,6 @@
 """All that a trained model consists of, as plain data. This is what its file holds."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -70,7 +70,7 @@ class Record(msgspec.Struct, eq=False, kw_only=True):
     target: Target
     params: Arrays
     baseline: list[float] | None
-    headerless: int | None = None
+    headerless: Annotated[int, msgspec.Meta(ge=1, le=2**20)] | None = None
     link: Literal["logistic", "probit"] = "logistic"
     normalized: bool = False
     clip: tuple[float, float] | None = None

@@ -22,6 +22,9 @@ from fmjax.solvers.stages import SweepData
 
 TaskName = Literal["regression", "binary", "ordinal"]
 LEAST_PRECISION = 1e-4  # the prior of a group with no data would else reach overflow
+# Of the weights in the first sweep, at most. They start at zero, and a precision drawn from that
+# would hold them there for dozens of sweeps.
+FIRST_PRECISION = 100.0
 TRUSTED_SWEEPS = 5  # in which the cuts may travel far
 
 
@@ -117,6 +120,8 @@ class _Sweep:
         target, alpha, cuts = self._observe(b, state, data)
         if sample:
             means, precisions = self._priors(b, theta, data)
+            is_first_w = (state.sweep == 0) & (xp.arange(theta.shape[1]) == 0)[None]
+            precisions = xp.where(is_first_w, xp.minimum(precisions, FIRST_PRECISION), precisions)
         noise = b.normal if sample else lambda shape: xp.zeros(shape, np.float32)
         total = data.weight.sum()
         error = xp.sum(data.weight * (target - state.scores))

@@ -8,10 +8,8 @@ import numpy as np
 
 from fmjax.arrays import aligned_copy
 from fmjax.data.catalogue import id_parts
-from fmjax.errors import InputError
 from fmjax.executors import implicit
 from fmjax.executors.ranking import RankingTrainer
-from fmjax.kernels.vectors import MAX_LANES
 from fmjax.machine import available_cores
 from fmjax.models.fm import FM
 from fmjax.models.interface import Tree
@@ -90,8 +88,6 @@ def by_descent(
 def by_als(problem: RankProblem, stop: int | None) -> Solved:
     """Its few sweeps neither stop early nor write checkpoints."""
     s, encoder, params = problem.config.train, problem.encoder, problem.start
-    if problem.config.model.rank > MAX_LANES:
-        raise InputError(f"ALS takes a rank of at most {MAX_LANES}; use the loss softmax")
     parts = [id_parts(encoder)[name] for name in (problem.catalogue.user, problem.catalogue.item)]
     user_ids, item_ids = (part.encode(problem.table)[0] for part in parts)
     weight = problem.weight * (np.minimum(user_ids, item_ids) >= 0)

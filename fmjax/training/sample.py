@@ -137,8 +137,6 @@ class Sampler:
         scale = START_SCALE / (2 if isinstance(train.x, Blocked) else 1)  # lets blocks learn first
         start = Start(model.initializer, scale * model.init_scale)
         params: Any = fm.init(key, self.problem.features, 0, model.rank, start)
-        if self.sample:  # from weights of zero, the first priors would be too tight to leave soon
-            params.w[...] = start.factors(jax.random.fold_in(key, 1), (len(params.w), 1))[:, 0]
         if self.task == "binary":
             params.w0[...] = ndtri(
                 np.clip(np.average(train.y, weights=train.weight), 1e-4, 1 - 1e-4)

@@ -1,0 +1,106 @@
+"""Whatever a parser is given, it returns a result or an `InputError`. `make fuzz` tries more."""
+
+import contextlib
+from datetime import date
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fmjax
+from fmjax.config import DataConfig, Reading
+from fmjax.data.encoder import TableEncoder
+from fmjax.data.groups import read_groups
+from fmjax.data.sources import read
+from fmjax.data.table import Column, Table
+from fmjax.data.values import token, tokens
+from fmjax.experiment.settings import load_config, parse_overrides
+
+PIECES = [
+    *"\n\r\t ,;:|#\"'-+.e0179_/%$([]{}=\x00é٣²",
+    *["", "\r\n", "nan", "inf", "1e999", "1e39", "9" * 25, "NA", "qid:", "true", "\ufeff", "Z"],
+]
+FILES = {
+    "table": 'id,day,price,tags\n7,2024-02-13,"1,500.5",a|b\n8,2024-03-01T10:00,2,b\n9,,3,c|a\n',
+    "libsvm": "1 1:0.5 3:1\n-1 2:1 # note\n0 qid:2 4:1e-3\n",
+    "libffm": "1 0:1:0.5 1:3:1\n0 0:2:1 1:4:1\n",
+    "libfm": "#global bias W0\n0.5\n#unary interactions Wj\n1\n2\n"
+    "#pairwise interactions Vj,f\n1 2\n3 4\n",
+    "xlearn": "bias: 0.5\ni_0: 1\ni_1: 2\nv_0: 1 2\nv_1: 3 4\n",
+    "groups": "0\n0\n1\n",
+    "config": '[data]\ntrain = "a.csv"\njoin = [{path = "b", key = 0}]\n[train]\nl2 = 1.5\n',
+}
+CELLS = [
+    "2024-02-13T10:00:00+01:00",
+    "13/02/2024 10:00",
+    "1700000000",
+    "$1,234.50",
+    "[a, b]",
+    "7.0",
+]
+OVERRIDES = ["rank=8", "data.ignore=a,b", "l2=.5", "model.hidden=[4,4]", "sweep.space.rank=[1]"]
+
+
+@st.composite
+def mutated(draw, text):
+    for _ in range(draw(st.integers(1, 4))):
+        at = draw(st.integers(0, len(text)))
+        text = text[:at] + draw(st.sampled_from(PIECES)) + text[at + draw(st.integers(0, 3)) :]
+    return text
+
+
+def variants(texts):
+    return st.sampled_from(texts).flatmap(mutated)
+
+
+def assert_sound(x):
+    values = x if isinstance(x, np.ndarray) else x.flat_values
+    assert np.isfinite(values).all()
+    assert isinstance(x, np.ndarray) or ((x.ids >= 0) & (x.ids < x.features)).all()
+
+
+def parse(kind, path):
+    if kind in ("libfm", "xlearn"):
+        model = fmjax.import_model(path, kind, link="logistic", normalized=False)
+        assert all(np.isfinite(array).all() for array in model.params)
+    elif kind == "groups":
+        assert read_groups(path, 3).shape == (3,)
+    elif kind == "config":
+        assert hash(load_config(path))
+    elif isinstance(source := read(path, Reading(), (), None), Table):
+        assert_sound(TableEncoder.fit(source, DataConfig()).encode(source).x)
+    else:
+        assert_sound(source.rows)
+
+
+@pytest.mark.parametrize("kind", FILES)
+@given(st.data())
+def test_a_damaged_file_is_read_or_refused(tmp_path_factory, kind, data):
+    path = tmp_path_factory.getbasetemp() / kind
+    path.write_bytes(data.draw(mutated(FILES[kind])).encode())
+    with contextlib.suppress(fmjax.InputError):
+        parse(kind, path)
+
+
+@given(st.lists(variants(CELLS), min_size=1, max_size=3))
+def test_any_cell_is_a_date_or_a_number_or_is_refused(cells):
+    with contextlib.suppress(fmjax.InputError):
+        assert len(Column("x", cells).dates(None)[0]) == len(cells)
+    with contextlib.suppress(fmjax.InputError):
+        assert not np.isinf(Column("x", cells).numbers()).any()
+
+
+@given(variants(OVERRIDES))
+def test_any_override_is_taken_or_refused(text):
+    with contextlib.suppress(fmjax.InputError):
+        assert hash(load_config({}, parse_overrides([text])).train)
+
+
+@given(
+    st.lists(st.text("a07 .,\x1f\né-", max_size=4))
+    | st.lists(st.integers() | st.booleans())
+    | st.lists(st.dates(date(1, 1, 1)) | st.datetimes())
+)
+def test_tokens_of_many_are_the_token_of_each(values):
+    assert tokens(values) == list(map(token, values))
