@@ -1,9 +1,10 @@
-"""Each page's `python` and `sh` examples run, in order, in a scratch folder."""
+"""Each page's `python`, `sh` and `toml` examples run, in order, in a scratch folder."""
 
 import ast
 import inspect
 import re
 import shlex
+import tomllib
 from operator import attrgetter
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 
 import fmjax
 from fmjax.config import DataConfig, ModelConfig, TrainConfig
+from fmjax.experiment.settings import load_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,6 +24,8 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, command):
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
+        elif language == "toml":
+            load_config(tomllib.loads(code))
         elif language == "sh":
             for line in code.splitlines():
                 program, *arguments = shlex.split(line, comments=True)
