@@ -168,6 +168,8 @@ def explain_command(args: Namespace) -> None:
     model, sources = _model_and_data(args)
     if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
         raise InputError(f"{args.plot}: a plot is a .png, .svg or .pdf")
+    if args.keep and args.table != "values":
+        printing.note("--keep applies only to --table values")
     if args.plot or args.table != "values":  # these take all the rows together
         sources = iter([source := join_sources(list(sources))])
         found = model.explain(source, label=args.label)

@@ -53,7 +53,13 @@ def test_the_reference_has_every_name_with_its_true_parameters():
             true = dict(inspect.signature(attrgetter(name)(fmjax)).parameters)
             true.pop("self", None)
             shown = [part.partition("=") for part in listed.split(", ") if part not in ("", "…")]
-            assert "…" in listed or len(shown) == len(true), name
+            keywords = False
             for key, _, default in shown:
-                expected = ast.literal_eval(default) if default else inspect.Parameter.empty
-                assert true[key.lstrip("*")].default == expected, name
+                if key != "*":
+                    parameter = true.pop(key.lstrip("*"))
+                    assert parameter.default == (
+                        ast.literal_eval(default) if default else parameter.empty
+                    ), name
+                    assert (parameter.kind == parameter.KEYWORD_ONLY) == keywords, name
+                keywords |= key.startswith("*")
+            assert "…" in listed or not true, name

@@ -200,3 +200,32 @@ def test_a_users_loss_gets_the_target_as_it_is(rng):
     np.testing.assert_allclose(np.exp(model.predict({"item": ["a", "b"]})), [20, 4], 0.1)
     with pytest.raises(InputError, match="only gradients and parameters"):
         FMRegressor(optimizer=optax.contrib.reduce_on_plateau()).fit(X[["item"]], counts)
+
+
+def test_a_header_of_numbers_is_never_scored_as_a_row(tmp_path, rng):
+    path, ids = tmp_path / "rows.csv", pd.DataFrame(rng.integers(0, 4, (40, 3)))
+    for names, extra in [([5, 2, 9], {}), ([0, 1, 2], {"y": 1}), ([0, 1, 2], {})]:
+        X = ids.set_axis(names, axis=1)
+        model = FMRegressor(2, epochs=1, early_stopping=False).fit(X, ids[0] + 0.5)
+        X.assign(**extra).to_csv(path, index=False)
+        if extra or names[0]:
+            np.testing.assert_allclose(model.predict(path), model.predict(X))
+    with pytest.raises(InputError, match=r"data\.header"):
+        model.predict(path)
+    with pytest.raises(InputError, match=r"data\.header"):
+        fmjax.run({"data": {"train": str(path), "target": 2}})
+
+
+def test_lists_and_durations_score_alike_from_any_source(tmp_path, rng):
+    ids = rng.integers(0, 9, 40)
+    lists = {
+        "numbers": [np.array([i, 99]) for i in ids],
+        "words": [np.array([f"a {i}", "b"]) for i in ids],
+    }
+    frame = pd.DataFrame(lists | {"wait": pd.to_timedelta(rng.random(40) * 100, "h").round("s")})
+    model = FMRegressor(2, epochs=1, early_stopping=False).fit(frame, ids)
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.assign(wait=frame.wait.dt.total_seconds()).to_csv(tmp_path / "a.csv", index=False)
+    arrow = pd.read_parquet(tmp_path / "a.parquet", dtype_backend="pyarrow")
+    for X in (arrow, tmp_path / "a.csv", frame.to_dict("records")):
+        np.testing.assert_allclose(model.predict(X), model.predict(frame), 1e-6)

@@ -227,3 +227,25 @@ def test_a_rankers_lists_predictions_and_explanations_agree(ranker):
     np.testing.assert_allclose(ranker.predict(found), found.score, atol=1e-5)
     np.testing.assert_allclose(ranker.explain(found).scores, found.score, atol=1e-4)
     assert ranker.explain(found).interactions().loc["item", "genre"] == 0
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        np.arange(6) + 2**60,
+        np.arange(6, dtype=np.uint64) + 2**63,
+        np.arange(6, dtype=np.float32) / 10,
+        pd.date_range("2024-01-01", periods=6),
+    ],
+    ids=lambda ids: str(ids.dtype),
+)
+def test_an_id_of_any_type_is_known_alone_and_in_a_list(ids, rng):
+    table = pd.DataFrame({"user": rng.integers(0, 9, 60), "item": ids[np.arange(60) % 6]})
+    model = FMRanker(rank=3, threads=1).fit(table)
+    whole = model.recommend(1, exclude_seen=False)
+    listed = model.recommend(1, candidates=list(ids), exclude_seen=False)
+    np.testing.assert_allclose(listed.score, whole.score, atol=1e-6)
+    assert len(model.similar_items(ids[1], 2)) == 2
+    assert ids.dtype.kind not in "iu" or sorted(whole.item) == ids.tolist()
+    with pytest.raises(InputError, match="exclude_seen is"):
+        model.recommend(1, exclude_seen=[3, 4])

@@ -56,7 +56,10 @@ class Layout:
                     line = reader.line_num + 1
             except csv.Error as error:
                 where = f"{self.path}:{self.skip + line}"
-                raise InputError(f"{where}: a quote is not closed, or stray ({error})") from None
+                cause = f"a quote is not closed, or stray ({error})"
+                if "field limit" in str(error):
+                    cause = f"the row is longer than {BLOCK >> 20} MB, or a quote is not closed"
+                raise InputError(f"{where}: {cause}") from None
 
     def place(self, row: int) -> str:
         line, _ = next(islice(self.records(), row, None), (0, None))
@@ -76,6 +79,9 @@ def find_layout(path: Path, head: list[str], reading: Reading, wanted: Collectio
     header = None
     if reading.header is not False:
         header = _header(rows[:TITLE_ROWS], width, reading, wanted)
+        by_position = any(map(str.isdecimal, wanted)) and reading.names is None
+        if header is None and by_position and width > 1 and rows[0][1] == positions(width):
+            raise unclear_header(path)
     skip, cells = header or (0, positions(width))
     names = [cell.strip() or str(i) for i, cell in enumerate(cells)]
     if reading.names is not None:
@@ -83,6 +89,10 @@ def find_layout(path: Path, head: list[str], reading: Reading, wanted: Collectio
             raise InputError(f"{path} has {len(names)} columns, but {len(reading.names)} names")
         names = list(reading.names)
     return Layout(path, reading.encoding, separator, names, not (header or reading.names), skip)
+
+
+def unclear_header(path: Path) -> InputError:
+    return InputError(f"{path}: its first row may be data or numbered names; set data.header")
 
 
 def read_delimited(layout: Layout, cells: int | None) -> Iterator[Table]:

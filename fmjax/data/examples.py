@@ -38,7 +38,7 @@ class Examples:
         if weight is None:
             return cls(x, y)
         numbers = weight.numbers(decimal)
-        if (bad := ~((numbers >= 0) & (numbers < 1e30))).any():
+        if (bad := ~((numbers >= 0) & (numbers <= 1e30))).any():
             raise weight.at_row(bad.argmax(), f"the weight is {numbers[bad][0]}, not 0 to 1e30")
         if not numbers.any():
             raise InputError("every sample weight is zero")

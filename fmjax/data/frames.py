@@ -75,7 +75,7 @@ def as_column(x: Any, name: str = "") -> Column:
         cells = pd.Series(x, dtype=object) if dtype is None else x
         # An index of the values would take longer to make than a short column takes to code.
         codes, values = pd.factorize(cells if isinstance(dtype, np.dtype | None) else cells.array)
-    except TypeError:  # lists cannot be hashed
+    except (TypeError, NotImplementedError):  # lists cannot be hashed
         return Column(name, list(x))
     distinct = list(values) if values.dtype.kind == "M" else values.tolist()
     if codes.min() < 0:

@@ -14,6 +14,8 @@ LISTS = (list, tuple, set, frozenset, np.ndarray)
 
 _TRUTHS, _FRACTIONS = (bool, np.bool_), (float, np.floating, Decimal)
 _WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,]0{1,2}|(-?(?:0|[1-9]\d*))\.0+")
+_ELEMENT = r"'[^']*'|-?\d+(?:\.\d*)?"
+_ARRAY = re.compile(rf"\s*(?:(?:{_ELEMENT})\s+){{2,}}")
 _UNTIDY = re.compile(r"[\s.,]")
 _ORNAMENTS = str.maketrans("−(", "--", ")$€£¥%'’ ")
 _WITH_DECIMAL = {
@@ -43,6 +45,7 @@ def token(value: Any) -> str:
     if isinstance(value, _TRUTHS):
         return str(value).lower()
     if isinstance(value, _FRACTIONS):
+        value = value if isinstance(value, Decimal) else float(value)  # as its column gives it
         return "" if value != value else str(int(value) if float(value).is_integer() else value)
     if isinstance(value, int):
         return str(value)
@@ -70,7 +73,12 @@ def members(value: Any, delimiter: str) -> list[str]:
         text = token(value)
         parts = text.split(delimiter)
         if text[:1] == "[" and text[-1:] == "]":  # a list, as pandas writes one
-            parts = [part.strip(" '\"") for part in text[1:-1].split(",")]
+            spaced = _ARRAY.fullmatch(text[1:-1] + " ")  # or an array, as NumPy does
+            parts = re.findall(_ELEMENT, text) if spaced else text[1:-1].split(",")
+            parts = [
+                part.strip(" '\"").removesuffix("." * bool(spaced and part[0] != "'"))
+                for part in parts
+            ]
     return sorted(set(tokens(list(parts))) - {""})
 
 
@@ -97,8 +105,8 @@ def to_floats(values: Sequence[Any], decimal: str | None) -> tuple[np.ndarray, n
     for i, value in enumerate(values):
         if token(value).lower() in MISSING:
             continue
-        text = texts.get(i, value)
-        if decimal is None and len(marks_of.get(i, ())) == 2 and "," in text and not shown:
+        text: Any = value.total_seconds() if isinstance(value, timedelta) else texts.get(i, value)
+        if decimal is None and len(marks_of.get(i, ())) == 2 and "," in texts[i] and not shown:
             raise BadValue(i, "could have a decimal comma or a thousands comma; set data.decimal")
         if (decimal or ".") in marks_of.get(i, ()):
             text = text.replace("." if decimal == "," else ",", "").replace(",", ".")

@@ -17,7 +17,7 @@ from fmjax.training.rank import fit_ranker
 class FMRanker(Shell):
     """A factorization machine that ranks items, from a table of interactions.
 
-    The parameters are the config's keys; docs/recommending.md explains them. A column that none of
+    The parameters are keys of the config; docs/recommending.md explains them. A column that none of
     them names is ignored, with a notice.
 
     Args:
@@ -54,6 +54,7 @@ class FMRanker(Shell):
     numeric: Any = None
     multivalued: Any = None
     dates: Any = None
+    threads: int | None = None
     random_state: Any = 0
     verbose: bool = False
 
@@ -62,8 +63,10 @@ class FMRanker(Shell):
     def fit(self, table: Any, y: None = None, eval_set: Any = None) -> Self:
         """`eval_set` is a table of other interactions, to stop early on."""
         config, custom = self._settings()
-        if y is not None or custom.given:
-            raise InputError("a ranker takes one table, and its loss and optimizer by name")
+        if y is not None:
+            raise InputError("a ranker takes no y; give validation rows as eval_set=")
+        if custom.given:
+            raise InputError("a ranker takes its loss and optimizer by name")
         train = interactions(checked(table, fitting=True), config.data, training=True)
         held = None if eval_set is None else interactions(checked(eval_set), config.data, False)
         found = fit_ranker(

@@ -139,7 +139,11 @@ class Fitted:
         return tally.result()
 
     def recommend(self, users: Any, k: int = 10, **options: Any) -> Any:
-        """The k best items for each user, as a frame; see `Recommender.recommend`."""
+        """The k best items for each user, as a frame.
+
+        The options are `context`, `candidates` and `exclude_seen`, as in docs/recommending.md;
+        and `user` and `item`, to name those columns where training did not show them.
+        """
         columns = [options.pop(name, None) for name in ("user", "item")]
         return self.recommender(*columns).recommend(users, k, **options)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -27,7 +27,7 @@ from fmjax.machine import available_cores
 from fmjax.rows import Rows
 
 _LOG = logging.getLogger("fmjax")
-_INT64 = re.compile(r"0|-?[1-9]\d{0,17}")
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,38}")
 FLOATS = 2**24  # of the queries' vectors, in memory at once
 Lists = tuple[np.ndarray, np.ndarray]  # (starts, each query's items in order)
 
@@ -246,6 +246,10 @@ class Recommender:
             )
         elif exclude is not False and exclude is not None:
             pairs = self.table_of(exclude, self.user)
+            if len(pairs.names) < 2:
+                raise InputError(
+                    f"exclude_seen is True, False, or a frame of {self.user} and {self.item}"
+                )
             levels, owners = pairs[self.user].levels()
             at = self._positions(items, pairs[self.item])
             users = Category(self.user, levels.tolist()).encode(queries)[0]
@@ -310,8 +314,10 @@ class Recommender:
     def _ids(self, items: Table) -> Any:
         """In the type that they were given in."""
         column = items[self.item]
-        if items.text and self._part.integer and all(map(_INT64.fullmatch, column.tokens().values)):
-            return column.spread(np.array(column.tokens().values, np.int64))
+        texts = column.tokens().values
+        if items.text and self._part.integer and all(map(_INTEGER.fullmatch, texts)):
+            numbers = Column(self.item, list(map(int, texts)), column.tokens().codes)
+            return to_array(numbers)
         return to_array(column)
 
     @cached_property
@@ -335,5 +341,7 @@ class Recommender:
             if len(table.names) == 2 and table.positional and column == self.user:
                 return table.renamed([self.user, self.item])
             return table
-        ids = [given] if np.isscalar(given) else given if hasattr(given, "dtype") else list(given)
+        if np.isscalar(given) or not isinstance(given, Iterable):
+            given = [given]
+        ids = given if hasattr(given, "dtype") else list(given)
         return Table([column], len(ids), lambda _: as_column(ids))

@@ -4,13 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import numpy as np
 
 from fmjax.config import Reading
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.sources import Source, stream
 from fmjax.data.table import Table, positions
+from fmjax.data.values import token
 from fmjax.errors import InputError
 from fmjax.fitted.record import Record
 
@@ -29,6 +32,9 @@ def reread(record: Record, path: Path, reading: Reading, whole: bool) -> Iterato
     rest = stream(path, options, encoder.needed, None, whole)
     first = next(rest)
     parts: Iterator[Source] = chain([first], rest)
+    guessed = isinstance(first, Table) and first.text and first.positional and header is None
+    if guessed and not (named or names) and _starts_with_names(first, encoder.needed, path):
+        return stream(path, msgspec.structs.replace(options, header=True), (), None, whole)
     if not (isinstance(first, Table) and first.text and names):
         return parts
     if named and not first.positional:
@@ -44,3 +50,17 @@ def reread(record: Record, path: Path, reading: Reading, whole: bool) -> Iterato
         f"{first.source} has {len(first.names)} columns, which go by position; the model needs "
         f"{len(names)}, or {len(unlabelled)} without the target"
     )
+
+
+def _starts_with_names(table: Any, needed: list[str], path: Path) -> bool:
+    """For a model whose columns are named by numbers, as those of a frame made from an array."""
+    if not (len(table) and needed):
+        return False
+    cells = [token(table[name].take(np.zeros(1, int)).values[0]) for name in table.names]
+    if not set(needed) <= set(cells):
+        return False
+    if all(map(str.isdecimal, cells)) and set(needed) <= set(table.names):
+        from fmjax.data.delimited import unclear_header
+
+        raise unclear_header(path)
+    return True
