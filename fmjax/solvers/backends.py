@@ -10,21 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-MAX_LANES = 256
 PIECE = 25_000  # numbers
 Share = Callable[[int, Callable[[int], None]], None]
-
-
-def segment_sum(values: Any, segments: Any, count: int) -> Any:
-    """Each segment is summed in several lanes, which are then added up.
-
-    On a GPU the additions to one number queue, and a weekday has a seventh of all rows. Shorter
-    sums also lose less to rounding.
-    """
-    lanes = min(max(2 * len(segments) // count, 1), MAX_LANES)
-    cells = jnp.arange(len(segments)) % lanes * count + segments
-    totals = jax.ops.segment_sum(values, cells, lanes * count)
-    return totals.reshape(lanes, count, *values.shape[1:]).sum(0)
 
 
 class OnDevice:
@@ -48,7 +35,7 @@ class OnDevice:
         return jax.random.gamma(self._next(), concentration)
 
     def sum_by(self, values: Any, segments: Any, count: int) -> Any:
-        return segment_sum(values, segments, count)
+        return jax.ops.segment_sum(values, segments, count)
 
     def by_rows(self, function: Callable[..., Any], *arrays: Any) -> Any:
         """An elementwise function of arrays with a number for each row."""

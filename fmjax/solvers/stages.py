@@ -14,7 +14,7 @@ import numpy as np
 from fmjax.models.conditional import conditional
 from fmjax.models.forms import Params, score_sparse
 from fmjax.rows import Rows
-from fmjax.solvers.backends import Backend, OnDevice, segment_sum
+from fmjax.solvers.backends import Backend, OnDevice
 
 
 @jax.tree_util.register_dataclass
@@ -68,7 +68,7 @@ class SweepData:
                 is_w, old, q, (precision, mean), noise = each
                 h = x * jnp.where(is_w, 1, q - x * old[ids])
                 products = (self.weight * h)[:, None] * jnp.column_stack([h, e])
-                hh, he = segment_sum(products, ids, features).T
+                hh, he = jax.ops.segment_sum(products, ids, features).T
                 new = jnp.where(
                     inside, conditional(old, hh, he, alpha, precision, mean, noise), old
                 )

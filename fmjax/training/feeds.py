@@ -12,7 +12,7 @@ from fmjax.errors import InputError
 from fmjax.rows import Dataset, Rows, entry_count
 
 ENTRIES_PER_PART = 2**23  # between two chances for Ctrl-C, a checkpoint and the progress bar
-DRAWN_AHEAD = 100_000  # rows; fewer are shuffled sooner than a thread starts
+DRAWN_AHEAD = 500_000  # rows; for fewer, one more thread on busy cores costs more than it saves
 # Equal runs of a shard's rows. A batch draws on all alike, and a host reads only its own.
 LANES = 64
 
