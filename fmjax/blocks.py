@@ -87,3 +87,11 @@ def pooled(x: Any, w: Any, v: Any, squares: Any = None) -> tuple[np.ndarray, np.
     total = (x @ v.reshape(len(v), -1)).reshape(x.shape[0], *v.shape[1:])
     norms = (x.power(2) if squares is None else squares) @ np.einsum("...k,...k->...", v, v)
     return x @ w + (np.einsum("...k,...k->...", total, total) - norms) / 2, total
+
+
+def narrowed(ids: np.ndarray, w: Any, v: Any) -> tuple[np.ndarray, Any, Any]:
+    """The same entries over tables of no more rows than they need, so that few cost little."""
+    if len(ids) >= len(w):
+        return ids, w, v
+    rows = np.append(ids, 0)  # never empty
+    return np.arange(len(ids)), w[rows], v[rows]

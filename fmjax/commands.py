@@ -127,8 +127,8 @@ def predict_command(args: Namespace) -> None:
             if args.interval is not None:
                 columns["lower"], columns["upper"] = model.predict_interval(source, args.interval).T
             file.write(to_csv(_with_kept(source, args.keep, columns), header=not number))
-            rows = rows + len(source)
-            skipped = skipped + getattr(source, "skipped", 0)
+            rows += len(source)
+            skipped += getattr(source, "skipped", 0)
             unseen.update(new)
     if skipped:
         printing.note(f"{skipped:,} rows with nothing in any cell have no line in the output")

@@ -214,6 +214,9 @@ def test_a_header_of_numbers_is_never_scored_as_a_row(tmp_path, rng):
         model.predict(path)
     with pytest.raises(InputError, match=r"data\.header"):
         fmjax.run({"data": {"train": str(path), "target": 2}})
+    path.write_text("1,0,2,3.5\n3,3,1,0.5\n")  # data, whose first row happens to hold the names
+    with pytest.raises(InputError, match=r"data\.header"):
+        model.predict(path)
 
 
 def test_lists_and_durations_score_alike_from_any_source(tmp_path, rng):

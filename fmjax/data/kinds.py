@@ -10,7 +10,7 @@ from fmjax.config import DataConfig
 from fmjax.data.categories import DATE_PARTS, Category
 from fmjax.data.numbers import Number
 from fmjax.data.table import Column, Table
-from fmjax.data.values import LISTS, MISSING, looks_like_date, members, to_floats, token
+from fmjax.data.values import INTEGER, LISTS, MISSING, looks_like_date, members, to_floats, token
 from fmjax.errors import InputError
 
 Field = Category | Number
@@ -20,7 +20,6 @@ MIN_ROWS_FOR_ID = 20  # in fewer rows, any column may happen to have no repeats
 
 _ID_WORDS = {"id", "uid", "uuid", "key", "code", "zip", "zipcode", "postcode", "sku", "isbn"}
 _ID_WORDS |= {"user", "item", "movie", "product", "customer", "userid", "itemid", "movieid"}
-_INTEGER = re.compile(r"0|-?[1-9]\d*")
 _LEADING_ZERO = re.compile(r"0\d+")
 
 
@@ -136,7 +135,7 @@ def _like_codes(values: np.ndarray, counts: np.ndarray) -> bool:
 def _category(table: Table, column: Column) -> Category:
     texts = column.tokens().values
     if table.text:
-        integer = all(map(_INTEGER.fullmatch, filter(None, texts)))
+        integer = all(map(INTEGER.fullmatch, filter(None, texts)))
     else:
         present = compress(column.values, texts)
         integer = all(type(v) is int or (type(v) is float and v.is_integer()) for v in present)

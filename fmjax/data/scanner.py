@@ -48,7 +48,7 @@ def _float(text: Any, at: Any) -> Any:
         if _digit(text, at) < U(10):
             if number < 1e18:
                 number = number * 10 + _digit(text, at)
-                exponent = exponent - fraction
+                exponent -= fraction
             else:
                 exponent += 1 - fraction
             digits += 1
@@ -97,7 +97,7 @@ def _scan(
                 second, after = _integer(text, at + U(1))
                 if text[after] == COLON and after > at + U(1):
                     fields[entries] = min(number, U(ID_LIMIT))
-                    with_field = with_field + 1
+                    with_field += 1
                     number, digits, at = second, after - at - U(1), after
                 value, at = _float(text, at + U(1))
                 if not abs(value) <= FLOAT32_MAX:

@@ -12,6 +12,7 @@ import numpy as np
 MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "?", "-", "\\n"])
 LISTS = (list, tuple, set, frozenset, np.ndarray)
 
+INTEGER = re.compile(r"0|-?[1-9]\d{0,38}")  # a token that can go back to the user as a number
 _TRUTHS, _FRACTIONS = (bool, np.bool_), (float, np.floating, Decimal)
 _WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,]0{1,2}|(-?(?:0|[1-9]\d*))\.0+")
 _ELEMENT = r"'[^']*'|-?\d+(?:\.\d*)?"

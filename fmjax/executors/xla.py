@@ -48,7 +48,7 @@ class XlaTrainer:
                 own, y, weight = jax.tree.map(_rounded_up, (arrays[:3], y, weight))
                 arrays = *own, x.fields
         self._data = jax.device_put((*arrays, y, weight))
-        self._uploads = self._uploads + 1
+        self._uploads += 1
 
     def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:
         if data is not self._source:

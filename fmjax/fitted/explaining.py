@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fmjax.blocks import Blocked, pooled
+from fmjax.blocks import Blocked, narrowed, pooled
 from fmjax.errors import InputError
 from fmjax.fitted.record import Background
 from fmjax.models.forms import Params
@@ -171,11 +171,7 @@ def _by_column(
         ids = part.ids.ravel()
         values = part.flat_values
         cells = np.repeat(np.arange(len(part)) * count, part.lengths) + players[ids]
-        w, v = params.w, params.v
-        if len(ids) < len(w):  # so that few rows cost little, however large the tables
-            w = w[np.append(ids, 0)]
-            v = v[np.append(ids, 0)]
-            ids = np.arange(len(ids))
+        ids, w, v = narrowed(ids, params.w, params.v)
         matrix = csr_array((values, (cells, ids)), (len(part) * count, len(w)))
         own, vectors = pooled(matrix, w, v) if within else (matrix @ w, matrix @ v)
         yield own.reshape(len(part), count), vectors.reshape(len(part), count, rank)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from fmjax.blocks import pooled
+from fmjax.blocks import narrowed, pooled
 from fmjax.config import Reading
 from fmjax.data.catalogue import id_parts, pair_lists
 from fmjax.data.categories import Category, spans
@@ -22,12 +21,12 @@ from fmjax.data.frames import as_column, as_table, to_array, to_frame
 from fmjax.data.sources import read
 from fmjax.data.sparse import Encoded
 from fmjax.data.table import Column, Table
+from fmjax.data.values import INTEGER
 from fmjax.errors import InputError
 from fmjax.machine import available_cores
 from fmjax.rows import Rows
 
 _LOG = logging.getLogger("fmjax")
-_INTEGER = re.compile(r"0|-?[1-9]\d{0,38}")
 FLOATS = 2**24  # of the queries' vectors, in memory at once
 Lists = tuple[np.ndarray, np.ndarray]  # (starts, each query's items in order)
 
@@ -205,12 +204,7 @@ class Recommender:
         """Each row's own score, and the sum of its vectors. A ranker has no pairs within a side."""
         from scipy.sparse import csr_array
 
-        ids = rows.ids.ravel()
-        _, w, v = self._params
-        if len(ids) < len(w):  # so that few rows cost little, however large the tables
-            w = w[np.append(ids, 0)]
-            v = v[np.append(ids, 0)]
-            ids = np.arange(len(ids))
+        ids, w, v = narrowed(rows.ids.ravel(), self._params.w, self._params.v)
         starts = np.append(0, np.cumsum(rows.lengths))
         x = csr_array((rows.flat_values, ids, starts), (len(rows), len(w)))
         return (x @ w, x @ v) if self._model.target.task == "ranking" else pooled(x, w, v)
@@ -315,7 +309,7 @@ class Recommender:
         """In the type that they were given in."""
         column = items[self.item]
         texts = column.tokens().values
-        if items.text and self._part.integer and all(map(_INTEGER.fullmatch, texts)):
+        if items.text and self._part.integer and all(map(INTEGER.fullmatch, texts)):
             numbers = Column(self.item, list(map(int, texts)), column.tokens().codes)
             return to_array(numbers)
         return to_array(column)

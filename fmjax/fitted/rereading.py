@@ -13,7 +13,7 @@ from fmjax.config import Reading
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.sources import Source, stream
 from fmjax.data.table import Table, positions
-from fmjax.data.values import token
+from fmjax.data.values import MISSING, token
 from fmjax.errors import InputError
 from fmjax.fitted.record import Record
 
@@ -59,7 +59,8 @@ def _starts_with_names(table: Any, needed: list[str], path: Path) -> bool:
     cells = [token(table[name].take(np.zeros(1, int)).values[0]) for name in table.names]
     if not set(needed) <= set(cells):
         return False
-    if all(map(str.isdecimal, cells)) and set(needed) <= set(table.names):
+    worded = any(cell[:1].isalpha() and cell.lower() not in MISSING for cell in cells)
+    if not worded and set(needed) <= set(table.names):
         from fmjax.data.delimited import unclear_header
 
         raise unclear_header(path)

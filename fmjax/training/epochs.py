@@ -127,7 +127,7 @@ class Loop:
                 at.history.append(record | {"seconds": time.perf_counter() - began})
                 if self._called_off() or at.epoch == plan.epochs or self._out_of_patience():
                     return self._finish()
-                at.epoch = at.epoch + 1
+                at.epoch += 1
                 at.part = 0
                 at.loss = 0.0
                 at.steps = 0
@@ -139,8 +139,8 @@ class Loop:
         if len(bad := np.flatnonzero(~np.isfinite(losses))):
             at.all_steps += int(bad[0]) + 1
             self._diverged(f"the loss is {losses[bad[0]]}")
-        at.all_steps = at.all_steps + len(losses)
-        at.steps = at.steps + len(losses)
+        at.all_steps += len(losses)
+        at.steps += len(losses)
         at.loss += float(losses.sum(dtype=np.float64))
 
     def _validate(self) -> dict[str, float]:
