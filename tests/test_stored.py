@@ -1,6 +1,7 @@
 """Model files: those of each released format open whole, and a forged one is refused cleanly."""
 
 import json
+import pickle
 import shutil
 from functools import reduce
 from operator import getitem
@@ -16,15 +17,16 @@ from safetensors.numpy import load_file, save_file
 import fmjax
 from fmjax.fitted import storage
 
-# Never write these again: add a folder for a new format.
+# Never write these again: add a folder for a new release. v1 holds the files of release 0.1.0.
 STORED = Path(__file__).with_name("stored")
-MODELS = sorted(STORED.glob("v*/*.safetensors"))
+MODELS = sorted(STORED.glob("*/*.safetensors"))
+PICKLES = sorted(STORED.glob("*/*.pickle"))
 
 
 def use(model, folder, name):
-    rows = folder / ("rows.svm" if name == "sparse" else "rows.csv")
+    rows = folder / ("rows.svm" if name in ("sparse", "xlearn") else "rows.csv")
     found = {"scores": model.decision_function(rows)}
-    if model.config.model.name == "fm":
+    if model.config.model.name == "fm" and name not in ("multiclass", "xlearn"):
         found["values"] = model.explain(rows).array
     if name == "gibbs":
         found["interval"] = model.predict_interval(rows)
@@ -35,11 +37,44 @@ def use(model, folder, name):
     return found
 
 
-@pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.parametrize("path", MODELS + PICKLES, ids=lambda p: f"{p.parent.name}-{p.name}")
 def test_a_released_file_still_gives_what_it_gave(path):
     expected = json.loads(path.with_name("expected.json").read_text())[path.stem]
-    for name, values in use(fmjax.load(path), path.parent, path.stem).items():
+    model = pickle.loads(path.read_bytes()) if path in PICKLES else fmjax.load(path)
+    found = use(getattr(model, "model_", model), path.parent, path.stem)
+    assert found.keys() == expected.keys()
+    for name, values in found.items():
         np.testing.assert_allclose(values, expected[name], 1e-4, 1e-4)
+
+
+def test_a_released_pickle_goes_on_training_and_fits_afresh():
+    frame = pd.read_csv(STORED / "0.2.0/train.csv")[["user", "item", "stars"]]
+    model = pickle.loads((STORED / "0.2.0/sides.pickle").read_bytes())
+    before = model.score(frame, frame.stars)
+    assert model.partial_fit(frame, frame.stars).score(frame, frame.stars) > before
+    assert model.fit(frame[["user", "item"]], frame.stars).score(frame, frame.stars) > 0
+
+
+LINE = "fit train.csv --target clicked ignore=stars,grade rank=2 epochs=6 validation_fraction=0"
+
+
+@pytest.mark.parametrize("folder", ["finished", "unfinished"])
+def test_a_released_run_ends_as_it_would_have(command, folder):
+    shutil.copytree(STORED / "0.2.0", ".", dirs_exist_ok=True)
+    command(LINE, "--out", folder, "--resume")
+    expected = json.loads(Path("expected.json").read_text())["finished"]["scores"]
+    np.testing.assert_allclose(fmjax.load(folder).decision_function("rows.csv"), expected, 0, 1e-4)
+    assert not Path(folder, "checkpoints").exists()
+
+
+def test_a_released_sweep_resumes_with_its_trials(command):
+    shutil.copytree(STORED / "0.2.0", ".", dirs_exist_ok=True)
+    marker = Path("sweep/sweep.toml")
+    marker.write_text(marker.read_text().replace("/data/", f"{Path.cwd()}/"))
+    before = fmjax.compare("sweep")
+    command("sweep s.toml --out sweep")
+    pd.testing.assert_frame_equal(fmjax.compare("sweep"), before)
+    assert len(before) == 2
 
 
 def test_a_released_file_goes_on_training():
