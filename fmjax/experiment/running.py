@@ -26,10 +26,10 @@ from fmjax.experiment.settings import ConfigLike, load_config, plain, raw_values
 from fmjax.files import StrPath
 from fmjax.fitted.loading import load
 from fmjax.fitted.model import Fitted
-from fmjax.fitted.storage import FILE_NAME
+from fmjax.io.manifest import MODEL_FILE, Manifest
 from fmjax.losses import Loss
 from fmjax.models.interface import Model
-from fmjax.training.checkpoints import FOLDER, Checkpoints, check_same
+from fmjax.training.checkpoints import Checkpoints, check_same
 from fmjax.training.custom import Custom
 from fmjax.training.progress import print_problem
 
@@ -78,14 +78,15 @@ def run(
         checkpoints = Checkpoints(
             out, partial(_identity, settings), settings.train.checkpoint_seconds
         )
-        if not resume:
-            if first_host:
-                folders.check_free(out, overwrite)
-            checkpoints.clear()
-        elif not checkpoints.resume() and (finished := _finished(out, checkpoints, custom)):
+        if resume and not checkpoints.resume() and (done := _finished(out, checkpoints, custom)):
             if verbose and first_host:
-                print_run(finished.metrics, out)
-            return finished
+                print_run(done.metrics, out)
+            return done
+        if first_host:
+            folders.check_free(out, overwrite or resume)
+            checkpoints.check_free()
+        if not resume:
+            checkpoints.clear()
     verbose &= first_host
     job = load_job(settings, custom, start)
     if verbose and job.problem:
@@ -122,10 +123,10 @@ def _identity(config: Config, data_hash: str | None = None) -> dict[str, Any]:
 
 def _finished(out: Path, checkpoints: Checkpoints, custom: Custom) -> Run | None:
     """The run in `out`, if it ended. A folder that holds anything else is refused."""
-    if not (out / "metrics.json").exists():
-        ours = {"config.toml", FILE_NAME, "history.csv", "curves.svg", "report.html", FOLDER}
-        if any(f.name not in ours and not f.name.startswith(".partial") for f in out.glob("*")):
-            raise InputError(f"{out} holds no run to resume, and is not empty")
+    manifest = Manifest(out)
+    if not (manifest.exists() or folders.is_empty(out)):
+        raise InputError(f"{out} holds no run to resume, and is not empty")
+    if not ("metrics.json" in manifest.names() and (out / "metrics.json").exists()):
         return None
     metrics = read_record(out / "metrics.json")["metrics"]
     config = load_config(out / "config.toml")
@@ -149,7 +150,7 @@ def split_custom(
 
 def write_run(done: Run, folder: Path) -> None:
     (folder / "config.toml").write_text(to_toml(done.config), "utf-8")
-    done.model.save(folder / FILE_NAME)
+    done.model.save(folder / MODEL_FILE)
     with (folder / "history.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, list(done.history[0]), lineterminator="\n")
         writer.writeheader()

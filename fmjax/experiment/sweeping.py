@@ -1,6 +1,7 @@
 """Sweeps: every trial with every seed and fold, selected on validation data, and resumable."""
 
 import json
+import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -24,6 +25,7 @@ from fmjax.experiment.search import trials
 from fmjax.experiment.settings import ConfigLike, load_config, plain, to_toml
 from fmjax.experiment.streaming import streams
 from fmjax.files import StrPath, atomic
+from fmjax.io.manifest import SWEEP_FILES, Manifest
 from fmjax.markup import printable
 from fmjax.metrics import RANKING
 from fmjax.tasks import HIGHER_IS_BETTER
@@ -196,12 +198,13 @@ def _badness(metric: str) -> Callable[[dict[str, Any]], Any]:
 def _claim(folder: Path, config: Config, candidates: list[Config], same_code: bool) -> None:
     """Take an empty folder, or one that holds this same sweep over the same data."""
     files = sorted({fingerprint(data) for data in {trial.data for trial in candidates}})
-    identity = f"# data: {' '.join(files)}\n{to_toml(config)}"
-    marker = folder / "sweep.toml"
-    if not marker.exists():
+    heading = f"# data: {' '.join(files)}\n"
+    marker, manifest = folder / "sweep.toml", Manifest(folder)
+    if not (marker.name in manifest.names() and marker.exists()):
         folders.check_free(folder, overwrite=False, remedy="choose another --out")
-        _write(marker, identity)
-    elif marker.read_text("utf-8") != identity:
+        manifest.claim(SWEEP_FILES)
+        _write(marker, heading + to_toml(config))
+    elif not _describes(marker.read_text("utf-8"), heading, config):
         raise InputError(
             f"{folder} holds a sweep with other settings or data; choose another --out"
         )
@@ -209,6 +212,16 @@ def _claim(folder: Path, config: Config, candidates: list[Config], same_code: bo
         raise InputError(
             f"{folder} holds earlier trials; if your code is unchanged, pass same_code=True"
         )
+
+
+def _describes(marker: str, heading: str, config: Config) -> bool:
+    """Whether the text of a sweep.toml has this data hash and these settings."""
+    try:
+        return marker.startswith(heading) and to_toml(
+            load_config(tomllib.loads(marker))
+        ) == to_toml(config)
+    except tomllib.TOMLDecodeError:
+        return False
 
 
 def _write(path: Path, text: str) -> None:

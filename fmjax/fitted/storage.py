@@ -16,10 +16,10 @@ from fmjax.arrays import all_finite
 from fmjax.errors import InputError
 from fmjax.files import StrPath, atomic
 from fmjax.fitted.record import Record
+from fmjax.io.manifest import MODEL_FILE
 
 FORMAT, VERSION = "fmjax", 1
 RECORD = "record.json"  # a tensor of bytes, as vocabularies outgrow the header's limit
-FILE_NAME = "model.safetensors"
 
 
 def write(record: Record, path: StrPath) -> None:
@@ -48,7 +48,7 @@ def write(record: Record, path: StrPath) -> None:
 
 def read(path: StrPath) -> Record:
     """From a model file, or the folder of a run."""
-    path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+    path = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
     path.open("rb").close()  # for the usual error if it is missing
     try:
         with safetensors.safe_open(path, "numpy") as file:

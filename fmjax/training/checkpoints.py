@@ -1,12 +1,11 @@
 """Checkpoints through orbax. Each is a folder that gets its name only once it is whole."""
 
+import contextlib
 import json
-import shutil
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,10 @@ import jax
 import numpy as np
 
 from fmjax.errors import InputError, Interrupted
+from fmjax.io.manifest import CHECKPOINTS, Manifest
 
 VERSION = 1
-FOLDER = "checkpoints"
+PARTIAL = ".partial"  # the folder in which a checkpoint is written
 Saved = tuple[dict[str, Any], dict[str, Any]]  # JSON, and pytrees of arrays by name
 
 
@@ -30,7 +30,8 @@ class Checkpoints:
     """
 
     def __init__(self, run: Path, identity: Callable[[], dict[str, Any]], seconds: float) -> None:
-        self.folder = run.absolute() / FOLDER
+        self.folder = run.absolute() / CHECKPOINTS
+        self._manifest = Manifest(run.absolute())
         self.identity = cache(identity)
         self.seconds = seconds
         self.outer: dict[str, Any] = {}
@@ -70,11 +71,20 @@ class Checkpoints:
         if stop:
             raise Interrupted(f"interrupted; add --resume to go on from {self.folder}")
 
-    def clear(self) -> None:
-        if jax.process_index() == 0:
-            shutil.rmtree(self.folder, ignore_errors=True)
+    def check_free(self) -> None:
+        """Raise InputError if the user's own files have names that checkpoints take."""
+        if self.folder.is_file():
+            self._manifest.check([CHECKPOINTS])
+        self._manifest.check(map(_listed, self._entries()))
 
-    @contextmanager
+    def clear(self) -> None:
+        """Delete this run's checkpoints, and their folder if that leaves it empty."""
+        if jax.process_index() == 0 and self._entries():
+            self._remove_all_but(None)
+            with contextlib.suppress(OSError):
+                self.folder.rmdir()
+
+    @contextlib.contextmanager
     def catching_interrupts(self) -> Iterator[None]:
         """A signal waits for the next `offer`, as a step may be half done. A second does not."""
         if threading.current_thread() is not threading.main_thread():
@@ -107,23 +117,36 @@ class Checkpoints:
                 arrays[name] = {str(i): np.asarray(leaf) for i, leaf in enumerate(leaves)}
         keep, problem = str(max(self._numbers(), default=0)), None
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
             self._remove_all_but(keep)
-            _checkpointer().save(self.folder / "partial", arrays)
-            keep = (self.folder / "partial").rename(self.folder / str(int(keep) + 1)).name
+            name = str(int(keep) + 1)
+            self._manifest.claim(map(_listed, [PARTIAL, name]))
+            (self.folder / PARTIAL).mkdir(parents=True)
+            _checkpointer().save(self.folder / PARTIAL / name, arrays)
+            (self.folder / PARTIAL / name).rename(self.folder / name)
+            keep = name
         except Exception as error:
             full = "No space" in str(error) or "ENOSPC" in str(error)
             problem = "the disk is full" if full else f"cannot write ({_first_line(error)})"
-        self._remove_all_but(keep)
+        with contextlib.suppress(OSError):
+            self._remove_all_but(keep)
         return problem
 
-    def _remove_all_but(self, name: str) -> None:
-        for path in self.folder.glob("*"):
-            if path.name != name:
-                shutil.rmtree(path, ignore_errors=True)
+    def _remove_all_but(self, keep: str | None) -> None:
+        self._manifest.delete(_listed(name) for name in self._entries() if name != keep)
+
+    def _entries(self) -> list[str]:
+        """The names in the folder that a checkpoint could have, whoever wrote them."""
+        names = (path.name for path in self.folder.glob("*"))
+        return [name for name in names if name.isdecimal() or name == PARTIAL]
 
     def _numbers(self) -> list[int]:
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+        ours = self._manifest.names()
+        return sorted(int(n) for n in self._entries() if n != PARTIAL and _listed(n) in ours)
+
+
+def _listed(entry: str) -> str:
+    """The manifest's name for an entry of the checkpoint folder."""
+    return f"{CHECKPOINTS}/{entry}"
 
 
 def check_same(then: dict[str, Any], now: dict[str, Any], run: Path) -> None:
