@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-OUT = Path(__file__).parents[1] / "fmjax" / "data" / "datasets"
+OUT = Path(__file__).parents[1] / "fmjax" / "io" / "datasets"
 
 
 def read(archive: tarfile.TarFile, name: str) -> pd.DataFrame:

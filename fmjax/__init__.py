@@ -6,7 +6,7 @@ Each name is imported on first use, so the core needs only jax, flax, optax, che
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 _HOMES = {
     "errors": "InputError DivergenceError",
@@ -25,7 +25,7 @@ _HOMES = {
     "blocks": "Block Blocked",
     "solvers.ftrl": "ftrl",
     "executors.scoring": "Scorer",
-    "data.bundled": "load_dataset",
+    "io.bundled": "load_dataset",
     "fitted.model": "Fitted",
     "fitted.loading": "load",
     "fitted.exchange": "export_model import_model",

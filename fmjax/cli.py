@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from fmjax import __version__
 from fmjax.errors import DivergenceError, InputError
+from fmjax.files import cleaning_up_when_terminated
 from fmjax.markup import printable
 
 
@@ -42,8 +43,9 @@ def _parser() -> argparse.ArgumentParser:
         add("--hosts", type=int, metavar="N", help="with --coordinator: how many there are")
         add("--host-id", type=int, metavar="I", help="with --coordinator: this one's, from 0")
 
-    def writes_csv(add: Any) -> None:
-        add("-o", "--output", type=Path, metavar="FILE", help="standard output by default")
+    def writes_table(add: Any) -> None:
+        formats = "in the format of its name: .csv, .tsv, .jsonl, .parquet, .feather, .csv.gz, …"
+        add("-o", "--output", type=Path, metavar="FILE", help=f"{formats}; else CSV on stdout")
 
     writes_folder(command("run", "train from a TOML config, or the task `flights`", "config"))
 
@@ -60,18 +62,17 @@ def _parser() -> argparse.ArgumentParser:
     add = command("compare", "tabulate runs and sweeps over their seeds", overrides=False)
     add("folders", nargs="+", type=Path, metavar="DIR", help="runs, sweeps, or folders of them")
     add("--format", choices=["table", "csv", "latex"], help="by default, as the output's suffix")
-    writes_csv(add)
+    writes_table(add)
 
-    add = command("predict", "write a CSV line for each row of a file", "model", "data")
+    add = command("predict", "write a result for each row of a file", "model", "data")
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy it to the output")
     add("--interval", type=float, metavar="LEVEL", help="such as 0.9, for a Gibbs model")
     add("--std", action="store_true", help="the standard deviation, for a Gibbs model")
-    writes_csv(add)
+    writes_table(add)
 
-    add = command(
-        "recommend", "write the best items for each user, as CSV", "model", overrides=False
-    )
-    add("users", nargs="?", type=Path, metavar="USERS", help="a file; by default every known user")
+    add = command("recommend", "write the best items for each user", "model", overrides=False)
+    add("users", nargs="?", metavar="USERS", help="a file; by default every known user")
+    add("overrides", nargs="*", metavar="key.path=value")
     add("--user", action="append", metavar="ID", help="in place of a file; repeat it for more")
     add("-k", type=int, default=10)
     add("--context", action="append", default=[], metavar="COLUMN=VALUE")
@@ -82,17 +83,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--vectors", action="store_true", help="write the items' vectors instead")
     add("--user-column", metavar="NAME", help="if training did not show it")
     add("--item-column", metavar="NAME")
-    writes_csv(add)
+    writes_table(add)
 
-    add = command(
-        "explain", "write each column's Shapley value in each row, as CSV", "model", "data"
-    )
+    add = command("explain", "write each column's Shapley value in each row", "model", "data")
     add("--table", choices=["values", "importance", "pairs", "interactions"], default="values")
     add("--row", type=int, help="from 0, for pairs and for a plot of one row")
     add("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf")
     add("--label", help="the class to explain, if there are several")
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy it to the output")
-    writes_csv(add)
+    writes_table(add)
 
     add = command("evaluate", "metrics, calibration and unseen values on a file", "model", "data")
     add("--json", action="store_true", help="print JSON")
@@ -126,7 +125,7 @@ def _integers(text: str) -> list[int]:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, extra = parser.parse_known_args(arguments)
-    if extra and (not hasattr(args, "overrides") or any(a.startswith("-") for a in extra)):
+    if extra and (not hasattr(args, "overrides") or any(re.match("-.", a) for a in extra)):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     if args.command is None:
         parser.print_help()
@@ -135,14 +134,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         args.overrides += extra
     try:
         commands = _import_commands() if arguments is None else import_module("fmjax.commands")
-        return getattr(commands, args.command.replace("-", "_") + "_command")(args) or 0
+        with cleaning_up_when_terminated():
+            return getattr(commands, args.command.replace("-", "_") + "_command")(args) or 0
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt as interrupt:
         return _fail(str(interrupt) or "interrupted", 130)
     except MemoryError:
-        return _fail("out of memory; try data.hash_buckets or a lower model.rank")
+        trains = args.command in ("run", "fit", "sweep")
+        return _fail("out of memory" + "; try data.hash_buckets or a lower model.rank" * trains)
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (InputError, DivergenceError) as error:

@@ -5,7 +5,6 @@ import json
 import logging
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +12,20 @@ import jax
 import numpy as np
 
 import fmjax
-from fmjax.data.sampling import join_sources
-from fmjax.data.sources import Source
-from fmjax.data.table import Table
+from fmjax.config import READING_KEYS
+from fmjax.data.totals import is_labelled_total
 from fmjax.errors import InputError
 from fmjax.experiment import folders, printing
-from fmjax.experiment.output import output_file, to_csv, write_bytes, write_csv, write_frame
 from fmjax.experiment.settings import full_key, load_config, parse_overrides
 from fmjax.files import atomic, cache_folder
 from fmjax.fitted.explaining import Explanation
 from fmjax.fitted.model import Fitted
+from fmjax.io.concatenate import join_sources
+from fmjax.io.locations import STDIN
+from fmjax.io.overlap import check_outputs
+from fmjax.io.sources import without_empty_rows
+from fmjax.io.table import Source, Table
+from fmjax.io.writers import output_file, output_format, table_writer, write_frame, write_table
 from fmjax.markup import format_table, printable
 
 
@@ -51,7 +54,11 @@ def fit_command(args: Namespace) -> None:
         "data": {key: value for key, value in data.items() if value is not None},
         "train": {"start": args.start} if args.start else {},
     }
-    _run(args, config, Path(args.train).name.partition(".")[0] or "fit")
+    _run(
+        args,
+        config,
+        "stdin" if args.train == STDIN else Path(args.train).name.partition(".")[0] or "fit",
+    )
 
 
 def sweep_command(args: Namespace) -> None:
@@ -62,16 +69,16 @@ def sweep_command(args: Namespace) -> None:
 def compare_command(args: Namespace) -> None:
     from fmjax.experiment.comparing import read_records, summarise, to_latex
 
+    check_outputs([args.output], stored=args.folders)
     summary = summarise(read_records(args.folders))
     style = args.format
     if style is None and args.output:
         style = "latex" if args.output.suffix == ".tex" else "csv"
-    if style in (None, "table"):
-        write_bytes(format_table(summary.cells()).encode() + b"\n", args.output)
-    else:
-        write_bytes(
-            to_csv(summary.columns()) if style == "csv" else to_latex(summary).encode(), args.output
-        )
+    if style == "csv":
+        return write_table(summary.columns(), args.output)
+    text = to_latex(summary) if style == "latex" else format_table(summary.cells()) + "\n"
+    with output_file(args.output) as file:
+        file.write(text.encode())
 
 
 def _run(args: Namespace, config: Any, name: str) -> None:
@@ -116,38 +123,45 @@ def _overrides(args: Namespace, config: Any) -> dict[str, Any]:
 
 
 def predict_command(args: Namespace) -> None:
-    model, sources = _model_and_data(args)
-    rows, skipped, unseen = 0, 0, Counter[str]()
-    with output_file(args.output) as file:
-        for number, source in enumerate(sources):
+    model = _model(args, args.output, [args.data])
+    rows, empty, unseen = 0, 0, Counter[str]()
+    with table_writer(args.output) as write:
+        for source in model.sources(args.data):
             x, new = model.encoded(source, count=True)
             columns = _predictions(model, x)
             if args.std:
                 columns["std"] = model.predict_std(source)
             if args.interval is not None:
                 columns["lower"], columns["upper"] = model.predict_interval(source, args.interval).T
-            file.write(to_csv(_with_kept(source, args.keep, columns), header=not number))
+            write(_with_kept(source, args.keep, columns))
             rows += len(source)
-            skipped += getattr(source, "skipped", 0)
+            empty += len(source) - len(without_empty_rows(source))
             unseen.update(new)
-    if skipped:
-        printing.note(f"{skipped:,} rows with nothing in any cell have no line in the output")
+    if empty:
+        printing.note(f"{empty:,} rows have nothing in any cell, and are scored as missing values")
+    if isinstance(source, Table) and len(source) > 3 and is_labelled_total(source, len(source) - 1):
+        printing.note("the last row looks like totals; it is scored like the others")
     if listed := [f"{name} {count:,}" for name, count in unseen.items() if count]:
         printing.note(f"of {rows:,} rows, with an unseen value: {', '.join(listed)}")
 
 
 def recommend_command(args: Namespace) -> None:
-    inputs = [str(path) for path in (args.users, args.candidates, args.history) if path]
-    _check_output(args.output, True, args.model, *inputs)
+    words = [*filter(None, [args.users]), *args.overrides]  # argparse cannot tell them apart
+    paths = [
+        word for word in words if full_key(word.partition("=")[0])[0] != "data" or "=" not in word
+    ]
+    args.users = Path(paths[0]) if paths else None
+    args.overrides = [word for word in words if word not in paths[:1]]
+    inputs = [path for path in (args.users, args.candidates, args.history) if path]
     if (args.vectors or args.similar_to) and (inputs or args.user or args.context):
         raise InputError("--vectors and --similar-to take no users, context, candidates or history")
-    model = fmjax.load(args.model)
+    model = _model(args, args.output, inputs)
     model = model.fold_in(args.history) if args.history else model
     finder = model.recommender(args.user_column, args.item_column)
     if args.vectors:
         ids, vectors = finder.item_vectors()
         columns = {finder.item: ids} | {f"v{i}": column for i, column in enumerate(vectors.T)}
-        return write_csv(columns, args.output)
+        return write_table(columns, args.output)
     if args.similar_to:
         return write_frame(finder.similar_items(args.similar_to, args.k), args.output)
     users = (
@@ -165,7 +179,8 @@ def recommend_command(args: Namespace) -> None:
 
 
 def explain_command(args: Namespace) -> None:
-    model, sources = _model_and_data(args)
+    model = _model(args, args.output, [args.data], plot=args.plot)
+    sources = model.sources(args.data)
     if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
         raise InputError(f"{args.plot}: a plot is a .png, .svg or .pdf")
     if args.keep and args.table != "values":
@@ -177,10 +192,10 @@ def explain_command(args: Namespace) -> None:
         with atomic(args.plot) as scratch:
             found.plot(args.row).savefig(scratch)
     if args.table == "values":
-        with output_file(args.output) as file:
-            for number, part in enumerate(sources):
+        with table_writer(args.output) as write:
+            for part in sources:
                 columns = _shapley_values(model.explain(part, label=args.label))
-                file.write(to_csv(_with_kept(part, args.keep, columns), header=not number))
+                write(_with_kept(part, args.keep, columns))
         return None
     if args.table == "pairs":
         return write_frame(found.pairs(args.row or 0), args.output)
@@ -218,32 +233,33 @@ def _with_kept(source: Source, keep: list[str], columns: dict[str, Any]) -> dict
 
 
 def evaluate_command(args: Namespace) -> None:
-    model, sources = _model_and_data(args)
-    found = model.evaluate_parts(map(model.examples, filter(len, sources)))
+    found = _model(args, None, []).evaluate(args.data)
     if args.json:
         print(json.dumps(found, indent=2))
     else:
         printing.print_evaluation(found)
 
 
-def _model_and_data(args: Namespace) -> tuple[Fitted, Iterator[Source]]:
+def _model(
+    args: Namespace, output: Path | None, data: list[Any], plot: Path | None = None
+) -> Fitted:
+    """Check the outputs, and load the model to read data as the overrides say."""
     overrides = parse_overrides(args.overrides)
     for key in overrides:
-        if full_key(key)[-1] not in ("separator", "encoding", "header", "names"):
-            raise InputError(f"{key}: only data.separator, encoding, header and names apply here")
-    _check_output(getattr(args, "output", None), True, args.model, args.data)
-    model = fmjax.load(args.model)
-    return model, model.sources(args.data, load_config(model.config, overrides).data)
+        if full_key(key) not in [["data", name] for name in READING_KEYS]:
+            raise InputError(
+                f"{key}: only these keys of [data] apply here: {', '.join(READING_KEYS)}"
+            )
+    output_format(output)
+    check_outputs([output, plot], data, [args.model])
+    return fmjax.load(args.model).with_reading(**{full_key(k)[1]: v for k, v in overrides.items()})
 
 
-def _check_output(output: Path | None, overwrite: bool, *inputs: str) -> None:
-    if output is None or not output.exists():
-        return
-    files = [f for name in inputs for f in (Path(name), Path(name) / "model.safetensors")]
-    if any(file.exists() and output.samefile(file) for file in files):
-        raise InputError(f"{output} is also an input; choose another output")
-    if not overwrite:
-        raise InputError(f"{output} exists; choose another output, or add --overwrite")
+def _check_new(outputs: list[Path | None], overwrite: bool, model: str) -> None:
+    check_outputs(outputs, stored=[model])
+    for output in filter(None, outputs):
+        if output.exists() and not overwrite:
+            raise InputError(f"{output} exists; choose another output, or add --overwrite")
 
 
 def check_gradients_command(args: Namespace) -> int:
@@ -256,7 +272,7 @@ def check_gradients_command(args: Namespace) -> int:
 
 
 def import_command(args: Namespace) -> None:
-    _check_output(args.output, args.overwrite, args.file)
+    _check_new([args.output], args.overwrite, args.file)
     options = {key: getattr(args, key) for key in ("link", "normalized", "field_sizes", "clip")}
     model = fmjax.import_model(args.file, args.format, **options)
     model.save(args.output)
@@ -266,13 +282,13 @@ def import_command(args: Namespace) -> None:
 def export_command(args: Namespace) -> None:
     from fmjax.fitted.exchange import torchfm_field_sizes
 
-    for output in (args.output, args.features):
-        _check_output(output, args.overwrite, args.model)
+    _check_new([args.output, args.features], args.overwrite, args.model)
+    output_format(args.features)
     model = fmjax.load(args.model)
     fmjax.export_model(model, args.output, args.format)
     if args.features:
         names = model.feature_names
-        write_csv({"id": np.arange(len(names)), "feature": names}, args.features)
+        write_table({"id": np.arange(len(names)), "feature": names}, args.features)
     link = "identity" if model.target.task == "regression" else model.record.link
     sizes = f", field sizes {torchfm_field_sizes(model)}" if args.format == "torchfm" else ""
     print(printable(f"saved {args.output}; it does not record: link {link}{sizes}"))

@@ -34,6 +34,11 @@ class Reading(Settings, frozen=True, kw_only=True):
     encoding: str = "utf-8"
     header: bool | None = None
     names: tuple[str, ...] | None = None
+    quote: Literal["double", "backslash", "none"] | None = None
+
+
+# The keys that apply to each input anew, so that a trained model can be given them too.
+READING_KEYS = (*Reading.__struct_fields__, "decimal", "date_format")
 
 
 class Join(Reading, frozen=True, kw_only=True):
@@ -59,6 +64,8 @@ class DataConfig(Reading, frozen=True, kw_only=True):
     numeric: Names = ()
     multivalued: Names = ()
     dates: Names = ()
+    vectors: Names | None = None
+    text: Names | None = None
     numbers: Literal["auto", "binned", "scaled"] = "auto"
     decimal: Literal[".", ","] | None = None
     date_format: str | None = None

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import signal
+import threading
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,8 +25,22 @@ def atomic(path: StrPath) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def content_hash(paths: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
+@contextmanager
+def cleaning_up_when_terminated() -> Iterator[None]:
+    """Let SIGTERM unwind the block as Ctrl-C does, so that its scratch files are removed."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def content_hash(paths: Iterable[Path], more: str = "") -> str:
+    digest = hashlib.sha256(more.encode())
     for path in paths:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())

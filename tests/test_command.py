@@ -178,7 +178,7 @@ def test_a_mistake_gets_one_line(trained, line, message):
     saved = Path("run/model.safetensors").read_bytes()
     Path("cut").write_bytes(saved[:-20])
     Path("flipped").write_bytes(saved[:-3000] + bytes([saved[-3000] ^ 1]) + saved[-2999:])
-    Path("newer").write_bytes(saved.replace(b'"version":"1"', b'"version":"9"'))
+    Path("newer").write_bytes(saved.replace(b'"version":"2"', b'"version":"9"'))
     FRAME.drop(columns="price").to_csv("few.csv", index=False)
     FRAME.assign(clicked=FRAME.clicked.where(FRAME.index != 2)).to_csv("holes.csv", index=False)
     assert message in trained(line, fails=True)

@@ -9,14 +9,14 @@ from planted import dense
 
 from fmjax import InputError
 from fmjax.config import DataConfig
-from fmjax.data.encoder import TableEncoder
-from fmjax.data.examples import held_out
-from fmjax.data.frames import as_table
+from fmjax.data.schema import infer_encoder
 from fmjax.data.sides import Side
+from fmjax.data.splits import held_out
+from fmjax.io.frames import as_table
 
 
 def fitted(columns, sides=(), **options):
-    return TableEncoder.fit(as_table(columns), DataConfig(**options), sides)
+    return infer_encoder(as_table(columns), DataConfig(**options), sides)
 
 
 def features(encoder, x):
@@ -27,7 +27,10 @@ def features(encoder, x):
 
 N = 5000
 KINDS = {
-    "sparse codes": (lambda r: r.choice([1001, 1005, 1010, 15704, 20362, 1722], N), "category"),
+    "sparse codes": (
+        lambda r: r.choice([1001, 1005, 1010, 15704, 20362, 1722], N),
+        "number, 6 knots",
+    ),
     "dense ids": (lambda r: r.choice(300, N, p=r.dirichlet(np.ones(300))), "category"),
     "heavy-tailed counts": (lambda r: r.pareto(0.8, N).astype(int), "number"),
     "large counts": (lambda r: r.lognormal(7, 0.7, N).round(), "number"),
@@ -76,6 +79,8 @@ def test_letter_case_is_ignored_unless_it_tells_ids_apart():
     words = fitted({"city": ["Paris", "PARIS", "Paris", "Rome"]})
     assert features(words, {"City": ["paris", "ROME"]}) == [{"city=Paris": 1}, {"city=Rome": 1}]
     assert fitted({"city": ["São Paulo", "Sa\u0303o\u00a0Paulo", "Rome"]}).features == 2
+    assert fitted({"city": ["Paris", "Paris.", "Ｐａｒｉｓ", "Rome"]}).features == 2
+    assert features(words, {"city": ["Rome.", "Ｒｏｍｅ"]}) == [{"city=Rome": 1}] * 2
     assert fitted({"video": ["aB3", "Ab3", "aB3"]}).features == 2
 
 

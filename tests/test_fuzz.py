@@ -10,12 +10,15 @@ from hypothesis import strategies as st
 
 import fmjax
 from fmjax.config import DataConfig, Reading
-from fmjax.data.encoder import TableEncoder
+from fmjax.data.dates import read_dates
 from fmjax.data.groups import read_groups
-from fmjax.data.sources import read
-from fmjax.data.table import Column, Table
-from fmjax.data.values import token, tokens
+from fmjax.data.number_formats import read_own_numbers
+from fmjax.data.schema import infer_encoder
 from fmjax.experiment.settings import load_config, parse_overrides
+from fmjax.io.cells import token, tokens
+from fmjax.io.layout import Expected
+from fmjax.io.sources import read
+from fmjax.io.table import Column, Table
 
 PIECES = [
     *"\n\r\t ,;:|#\"'-+.e0179_/%$([]{}=\x00é٣²",
@@ -68,8 +71,8 @@ def parse(kind, path):
         assert read_groups(path, 3).shape == (3,)
     elif kind == "config":
         assert hash(load_config(path))
-    elif isinstance(source := read(path, Reading(), (), None), Table):
-        assert_sound(TableEncoder.fit(source, DataConfig()).encode(source).x)
+    elif isinstance(source := read(path, Reading(), Expected()), Table):
+        assert_sound(infer_encoder(source, DataConfig()).encode(source).x)
     else:
         assert_sound(source.rows)
 
@@ -86,9 +89,9 @@ def test_a_damaged_file_is_read_or_refused(tmp_path_factory, kind, data):
 @given(st.lists(variants(CELLS), min_size=1, max_size=3))
 def test_any_cell_is_a_date_or_a_number_or_is_refused(cells):
     with contextlib.suppress(fmjax.InputError):
-        assert len(Column("x", cells).dates(None)[0]) == len(cells)
+        assert len(read_dates(Column("x", cells), None, 2).days) == len(cells)
     with contextlib.suppress(fmjax.InputError):
-        assert not np.isinf(Column("x", cells).numbers()).any()
+        assert not np.isinf(read_own_numbers(Column("x", cells), None)).any()
 
 
 @given(variants(OVERRIDES))

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from fmjax.data.sources import as_source
 from fmjax.errors import Unsupported
 from fmjax.executors import implicit
+from fmjax.io.sources import as_source
 from fmjax.kernels import compiler, lowering, threads
 from fmjax.kernels.builder import Kernel
 
@@ -108,7 +108,7 @@ def test_a_cached_scanner_needs_no_numba(tmp_path):
     code = f"""if True:
         import sys
         sys.modules["numba"] = None
-        from fmjax.data.sources import as_source
+        from fmjax.io.sources import as_source
         print(as_source({str(path)!r}).rows.flat_values)
     """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[0.5]\n"

@@ -10,10 +10,13 @@ from sklearn.datasets import load_svmlight_file
 
 from fmjax import InputError
 from fmjax.config import Reading
-from fmjax.data import sparse_text
-from fmjax.data.frames import to_frame
-from fmjax.data.sources import read
-from fmjax.data.table import Column
+from fmjax.data.dates import read_dates
+from fmjax.data.number_formats import read_own_numbers
+from fmjax.io import sparse_text
+from fmjax.io.frames import to_frame
+from fmjax.io.layout import Expected
+from fmjax.io.sources import read
+from fmjax.io.table import Column
 
 CLEAN = "name,price,y\nÅsa,1.5,1\nBo,,0\n007,3,1\n"
 ROWS = [["Åsa", "1.5", "1"], ["Bo", "", "0"], ["007", "3", "1"]]
@@ -25,7 +28,7 @@ def load(tmp_path_factory):
 
     def load(content, wanted=(), buckets=None, **options):
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read(path, Reading(**options), wanted, buckets)
+        return read(path, Reading(**options), Expected(wanted, buckets=buckets))
 
     return load
 
@@ -93,7 +96,7 @@ def test_a_bad_file_names_its_line_and_cause(load, content, message):
 def test_a_bad_cell_is_found_through_titles_blank_rows_and_quoted_lines(load):
     table = load('Title\n\nname,price\n"a\nb",1\n\n,\nc,oops\n')
     with pytest.raises(InputError, match=r"txt:8, column price: 'oops' is not a number"):
-        table.take(np.array([1]))["price"].numbers()
+        read_own_numbers(table.take(np.array([1]))["price"], None)
 
 
 def test_sparse_text_takes_all_that_people_write(load):
@@ -156,20 +159,20 @@ def test_any_text_is_read_or_refused(load, noise, start):
     ],
 )
 def test_numbers_as_people_write_them(cells, expected):
-    np.testing.assert_array_equal(Column("x", cells).numbers(), expected)
+    np.testing.assert_array_equal(read_own_numbers(Column("x", cells), None), expected)
 
 
 def test_ambiguous_numbers_and_dates_ask():
     with pytest.raises(InputError, match=r"'1,500' .*data\.decimal"):
-        Column("x", ["1,500", "2"]).numbers()
-    assert Column("x", ["1,500"]).numbers(",") == 1.5
+        read_own_numbers(Column("x", ["1,500", "2"]), None)
+    assert read_own_numbers(Column("x", ["1,500"]), ",") == 1.5
     with pytest.raises(InputError, match=r"data\.date_format"):
-        Column("x", ["01/02/2024"]).dates(None)
-    assert Column("x", ["01/02/2024"]).dates("%d/%m/%Y")[0].values[0].month == 2
+        read_dates(Column("x", ["01/02/2024"]), None, 2)
+    assert read_dates(Column("x", ["01/02/2024"]), "%d/%m/%Y", 2).days.values[0].month == 2
 
 
 @pytest.mark.parametrize(
     "text", ["2024-02-13", "13/02/2024", "2/13/2024", "13.02.2024", "13-Feb-2024", "Feb 13, 2024"]
 )
 def test_dates_as_people_write_them(text):
-    assert str(Column("x", [text]).dates(None)[0].values[0]) == "2024-02-13 00:00:00"
+    assert str(read_dates(Column("x", [text]), None, 2).days.values[0]) == "2024-02-13"

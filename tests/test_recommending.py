@@ -12,8 +12,8 @@ from sklearn.metrics import ndcg_score
 import fmjax
 from fmjax import FMClassifier, FMRanker, FMRegressor, InputError, metrics
 from fmjax.config import DataConfig
-from fmjax.data.examples import held_out
-from fmjax.data.frames import as_table
+from fmjax.data.splits import held_out
+from fmjax.io.frames import as_table
 from fmjax.kernels.topk import top_k
 
 ITEMS = pd.DataFrame({"item": range(66), "genre": [f"g{i % 3}" for i in range(66)]})

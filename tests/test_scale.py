@@ -16,11 +16,11 @@ import pytest
 from planted import clicks, field_rows, ragged_rows, random_params
 
 import fmjax
-from fmjax.data import delimited, sources, sparse_text
 from fmjax.executors.choice import make_trainer
 from fmjax.executors.mesh import _batches
-from fmjax.experiment import output, streaming
+from fmjax.experiment import streaming
 from fmjax.fitted import evaluation
+from fmjax.io import delimited, sources, sparse_text, writers
 from fmjax.rows import Dataset
 from fmjax.solvers.descent import Descent
 
@@ -37,7 +37,7 @@ def small_parts(monkeypatch, tmp_path):
         (delimited, "BLOCK", 2000),
         (sparse_text, "BLOCK", 2000),
         (streaming, "ENTRIES_PER_SHARD", 3000),
-        (streaming, "SAMPLE_ROWS", 700),
+        (streaming, "VALIDATION_ROWS", 700),
         (evaluation, "SAMPLE", 2000),
     ]:
         monkeypatch.setattr(module, name, value)
@@ -191,6 +191,6 @@ def test_explaining_part_by_part_gives_the_same_file(command, monkeypatch):
     command("fit rows.parquet --target clicked epochs=1 --out run")
     whole = command("explain run rows.parquet --keep user")
     monkeypatch.setattr(sources, "CHUNK_CELLS", 500)
-    monkeypatch.setattr(output, "LINES", 32)
+    monkeypatch.setattr(writers, "LINES", 32)
     parts = command("explain run rows.parquet --keep user")
     pd.testing.assert_frame_equal(*(pd.read_csv(io.StringIO(t)) for t in (whole, parts)), atol=1e-5)

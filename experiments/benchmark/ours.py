@@ -67,7 +67,7 @@ def converge(work: Workload) -> dict:
 
 
 def parse(work: Workload) -> dict:
-    from fmjax.data.sources import as_source
+    from fmjax.io.sources import as_source
 
     return timed(lambda: as_source(work.text()))
 
@@ -250,7 +250,7 @@ def encode(work: Workload) -> dict:
 
 
 def read_table(work: Workload) -> dict:
-    from fmjax.data.sources import as_source
+    from fmjax.io.sources import as_source
 
     return timed(
         lambda: [table[name] for table in [as_source(work.text())] for name in table.names]

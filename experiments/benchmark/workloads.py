@@ -134,7 +134,7 @@ def real(name: str) -> tuple:
 
     folder = Path(os.environ.get("FMJAX_DATA", "."))
     if name == "flights":
-        folder = Path(__file__).parents[2] / "fmjax/data/datasets"
+        folder = Path(__file__).parents[2] / "fmjax/io/datasets"
         frames = [pd.read_parquet(folder / f"flights-{s}.parquet") for s in ("train", "test")]
     elif name == "ml-1m":
         frames = [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import msgspec
@@ -10,12 +9,10 @@ import numpy as np
 
 from fmjax.config import DataConfig
 from fmjax.data.categories import Category
+from fmjax.data.column_names import ITEM, USER
 from fmjax.data.encoder import TableEncoder
-from fmjax.data.table import fold
 from fmjax.errors import InputError
-
-_USER = re.compile("(user|customer|visitor|member|client|u)_?(id)?")
-_ITEM = re.compile("(item|movie|product|article|song|track|book|video|sku|i)_?(id)?")
+from fmjax.io.table import fold
 
 
 class Catalogue(msgspec.Struct, eq=False):
@@ -36,12 +33,12 @@ class Catalogue(msgspec.Struct, eq=False):
         table = encoder.aligned(table)
         keys = [p.column for p in id_parts(encoder).values() if p.column in encoder.inputs]
         names = [earlier.user, earlier.item] if earlier else []
-        for given, pattern in [] if earlier else [(data.user, _USER), (data.item, _ITEM)]:
+        for given, pattern in [] if earlier else [(data.user, USER), (data.item, ITEM)]:
             found = [key for key in keys if pattern.fullmatch(fold(key))]
             names += found[:1] if given is None else [table.resolve(given)]
         if len(names) == 1 and len(keys) == 2:
             other = next(key for key in keys if key != names[0])
-            is_item = data.item is not None or _ITEM.fullmatch(fold(names[0]))
+            is_item = data.item is not None or ITEM.fullmatch(fold(names[0]))
             names = [other, *names] if is_item else [*names, other]
         names = names if names or len(keys) != 2 else keys
         if len(set(names) & set(keys)) < 2:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,25 +10,31 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from fmjax.config import DataConfig
 from fmjax.data.categories import DATE_PARTS, Category, spans
-from fmjax.data.kinds import Field, declared_kinds, fields_for, kind_of_few
+from fmjax.data.number_formats import read_distinct_numbers, read_numbers
 from fmjax.data.numbers import Curve, Number, Numbers
-from fmjax.data.sides import Side
+from fmjax.data.sides import Side, joined
 from fmjax.data.sparse import Encoded
-from fmjax.data.table import Table
+from fmjax.data.vectors import Vector
 from fmjax.errors import InputError
+from fmjax.io.table import Table
 from fmjax.rows import Rows, field_offsets
 
-Part = Number | Curve | Category
-MAX_BINNED = 100  # columns of numbers; a wider table is only scaled, unless the user says otherwise
+Part = Number | Curve | Vector | Category
+
+
+def in_id_order(parts: Iterable[Part]) -> list[Part]:
+    """Numbers, curves, vectors, categories, and last the columns whose rows differ in length."""
+    kinds: list[type] = [Number, Curve, Vector, Category]
+    return sorted(parts, key=lambda p: (kinds.index(type(p)), bool(getattr(p, "delimiter", None))))
 
 
 class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
-    """
+    """The schema of a table's inputs, which `fmjax.data.schema` infers. It only applies it.
+
     Attributes:
         inputs: the columns that training was given, less the target and the weight.
-        parts: in the order of their ids: numbers, curves, categories, then multi-valued columns.
+        parts: the encoders of the columns, `in_id_order`. A column may have several.
         dropped: column → the reason.
         dense: every part is a scaled number, and the output is a matrix.
     """
@@ -41,45 +46,9 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
     dense: bool = False
     min_count: int = 1
 
-    @classmethod
-    def fit(
-        cls,
-        table: Table,
-        config: DataConfig,
-        sides: Sequence[Side] = (),
-        more_to_come: bool = False,
-    ) -> TableEncoder:
-        """With `more_to_come`, no column is dropped: later rows may give it a use."""
-        joined, _ = _joined(table, sides)
-        declared = declared_kinds(joined, config)
-        names = joined.names if config.columns is None else map(joined.resolve, config.columns)
-        ignored = set(map(joined.resolve, config.ignore))
-        homes = {name: side.table() for side in sides for name in side.columns}
-        unfitted: list[Field] = []
-        dropped = {}
-        for name in dict.fromkeys(name for name in names if name not in ignored):
-            found = fields_for(homes.get(name, table), name, declared.get(name), config)
-            if isinstance(found, str) and more_to_come:
-                found = fields_for(joined, name, kind_of_few(joined[name]), config)
-            if isinstance(found, str):
-                dropped[name] = found
-            else:
-                unfitted += found
-        numbers = [part for part in unfitted if isinstance(part, Number)]
-        binned = {"auto": len(numbers) <= MAX_BINNED, "binned": True}.get(config.numbers, False)
-        fitted = [n.fitted(joined[n.column].numbers(n.decimal), binned) for n in numbers]
-        curves = {curve.column: curve for _, curve in fitted if curve}
-        parts: list[Part] = [*(number for number, _ in fitted), *curves.values()]
-        categories = [part for part in unfitted if isinstance(part, Category)]
-        for part in sorted(categories, key=lambda part: part.delimiter is not None):
-            part = part.fitted(
-                part.count(joined), _least(part, config.min_count), config.hash_buckets
-            )
-            curve = curves.get(part.column)
-            if part.part != "exact" or (curve and part.size > len(curve.knots)):
-                parts.append(part)
-        dense = bool(numbers) and len(parts) == len(numbers) and not binned
-        return cls(list(table.names), parts, dropped, list(sides), dense, config.min_count)
+    @staticmethod
+    def only_numbers(parts: Sequence[Part]) -> bool:
+        return bool(parts) and all(isinstance(part, Number) for part in parts)
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -111,11 +80,11 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         """As `groups`, with all scaled numbers as one: one feature cannot teach a prior."""
         return np.maximum(self.groups - max(len(self._numbers) - 1, 0), 0)
 
-    @property
+    @cached_property
     def needed(self) -> list[str]:
         """The columns that a table must have."""
-        joined = {name for side in self.sides for name in side.columns}
-        own = [name for name in self.columns if name not in joined]
+        of_sides = {name for side in self.sides for name in side.columns}
+        own = [name for name in self.columns if name not in of_sides]
         return list(dict.fromkeys(own + [side.key for side in self.sides]))
 
     def stand_ins(self) -> np.ndarray:
@@ -126,20 +95,21 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
 
     def with_stand_ins(self) -> TableEncoder:
         """With a rare bucket for each category, even one that no row will train."""
-        plain = [part for _, part in self._singles if part.part != "exact" and not part.buckets]
-        parts = [msgspec.structs.replace(p, rare=True) if p in plain else p for p in self.parts]
+        plain = {id(p) for _, p in self._singles if p.part != "exact" and not p.buckets}
+        parts = [msgspec.structs.replace(p, rare=True) if id(p) in plain else p for p in self.parts]
         return msgspec.structs.replace(self, parts=parts)
 
     def check(self) -> None:
-        """For one that came from a file."""
-        ordered = [*self._numbers, *self._curves, *(part for _, part in self._singles + self._sets)]
+        """Validate a deserialised encoder; raise InputError if it is inconsistent."""
         knots = [np.array(part.knots) for part in self._curves]
         sound = [
-            ordered == self.parts and set(self.needed) <= set(self.inputs),
+            in_id_order(self.parts) == self.parts and set(self.needed) <= set(self.inputs),
             not self.dense or len(self._numbers) == len(self.parts),
             {part.column for part in self._curves} <= {part.column for part in self._numbers},
             all(len(k) > 1 and (np.diff(k) > 0).all() for k in knots),
             all(part.scale for part in self._numbers),
+            all(len(v.centre) == len(v.scale) > 0 and all(v.scale) for _, v in self._vectors),
+            all(part.part != "words" for _, part in self._singles),
             all(len(c) == len(side.keys) for side in self.sides for c in side.columns.values()),
         ]
         if not all(sound):
@@ -149,10 +119,12 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         return [name for part in self.parts for name in part.names()] or ["(none)"]
 
     def describe(self) -> list[tuple[str, str]]:
-        """What each column was taken for."""
+        """Each column's name and its type, in words."""
         found = {name: f"dropped: {reason}" for name, reason in self.dropped.items()}
-        for name in self.columns:
-            parts = [part for part in self.parts if part.column == name]
+        by_column: dict[str, list[Part]] = {name: [] for name in self.columns}
+        for part in self.parts:
+            by_column[part.column].append(part)
+        for name, parts in by_column.items():
             if dates := [p.part for p in parts if isinstance(p, Category) and p.part in DATE_PARTS]:
                 found[name] = f"date: {', '.join(dates)}"
             else:
@@ -166,13 +138,16 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
 
     def encode(self, table: Table, count: bool = False) -> Encoded:
         """Rows, or a matrix if `dense`. Unseen values are always counted, as that is free."""
-        table, unseen = _joined(self.aligned(table), self.sides)
+        table, unseen = joined(self.aligned(table), self.sides)
         numbers, singles, sets = self._numbers, self._singles, self._sets
-        shape = len(table), self._block.width + len(singles)
+        width = self._block.width + sum(part.size for _, part in self._vectors)
+        shape = len(table), width + len(singles)
         ids = np.empty(shape, np.int32)
-        values = np.ones(shape, np.float32) if numbers else None
+        values = np.ones(shape, np.float32) if width else None
         if values is not None:
-            self._encode_numbers(table, ids, values)
+            if numbers:
+                self._encode_numbers(table, ids, values)
+            self._encode_vectors(table, ids, values)
         if self.dense:
             return Encoded(values, unseen)
         if singles:
@@ -183,9 +158,9 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
                     unseen[part.column] = new
             if local.size and local.min() < 0:
                 values = np.ones(shape, np.float32) if values is None else values
-                values[:, self._block.width :] = local.T >= 0
+                values[:, width:] = local.T >= 0
                 np.maximum(local, 0, out=local)
-            np.add(local.T, self._single_offsets, out=ids[:, self._block.width :])
+            np.add(local.T, self._single_offsets, out=ids[:, width:])
         if not sets and shape[1]:
             return Encoded(Rows(ids, values, None, self.features, self.fields), unseen)
         x = np.ones(ids.size, np.float32) if values is None else values.ravel()
@@ -202,43 +177,26 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         """
         newer = {(side.key, *side.columns): side for side in sides}
         updated = [s.updated(newer.get((s.key, *s.columns), s)) for s in self.sides]
-        table, _ = _joined(self.aligned(table), updated)
+        table, _ = joined(self.aligned(table), updated)
         parts, origins = [], []
         for offset, part in zip(self.offsets, self.parts, strict=True):
             new = part
             if isinstance(part, Category):
-                new = part.grown(table, _least(part, self.min_count))
+                new = part.grown(table, self.min_count)
             source = offset if isinstance(part, Category) and part.rare else -1
             parts.append(new)
             origins += [offset + np.arange(part.size), np.full(new.size - part.size, source)]
         grown = msgspec.structs.replace(self, parts=parts, sides=updated)
         return grown, np.concatenate(origins or [np.zeros(1, int)])
 
-    def count(self, table: Table, counts: list[Counter[str]], buckets: int | None) -> None:
-        """Add each category's values in one part of a stream, unless it is to be hashed."""
-        table, _ = _joined(self.aligned(table), self.sides)
-        for part, total in zip(self.parts, counts, strict=True):
-            hashed = (
-                isinstance(part, Category) and not part.part and len(total) > (buckets or np.inf)
-            )
-            if isinstance(part, Category) and not hashed:
-                total.update(part.count(table))
-
-    def recounted(self, counts: list[Counter[str]], buckets: int | None) -> TableEncoder:
-        """With the levels of a whole stream, in place of those of its sample."""
-        parts = [
-            part.fitted(total, _least(part, self.min_count), buckets)
-            if isinstance(part, Category)
-            else part
-            for part, total in zip(self.parts, counts, strict=True)
-        ]
-        return msgspec.structs.replace(self, parts=parts)
-
-    def only(self, columns: Collection[str]) -> Callable[[Table], Encoded]:
+    def only(
+        self, columns: Collection[str], without: Part | None = None
+    ) -> Callable[[Table], Encoded]:
         """Encodes only these columns, with their usual ids. A table then needs only their keys."""
-        chosen = np.array([part.column in columns for part in self.parts] + [False])
-        parts = [part for part in self.parts if part.column in columns]
-        sides = [side for side in self.sides if set(side.columns) & set(columns)]
+        wanted = set(columns)
+        chosen = np.array([p.column in wanted and p is not without for p in self.parts] + [False])
+        parts = [part for part, is_chosen in zip(self.parts, chosen, strict=False) if is_chosen]
+        sides = [side for side in self.sides if wanted.intersection(side.columns)]
         ids = np.flatnonzero(chosen[self.groups]).astype(np.int32)
         inner = TableEncoder(["(any)"], parts, {}, sides)
 
@@ -255,13 +213,13 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         return [name for side in self.sides if side.key == key for name in side.columns]
 
     def aligned(self, table: Table) -> Table:
-        """Columns go by position only where one side has no names."""
+        """The table under training's names. Columns go by position only where one side has none."""
         if table.names == self.inputs:
             return table
-        unnamed = all(map(str.isdecimal, self.inputs))
-        if not (table.positional or unnamed):
-            return table
-        if table.text and table.positional and unnamed:  # its reader has placed the columns
+        named = not table.positional or (table.labelled and all(n in table for n in self.inputs))
+        if named and not (
+            self._is_unnamed and not table.text and not any(map(str.isdecimal, table.names))
+        ):
             return table
         if len(table.names) == len(self.inputs) and not table.text:
             return table.renamed(self.inputs)
@@ -269,17 +227,45 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
             raise InputError(
                 f"{table.source} has {len(table.names)} columns without names, but the model "
                 f"expects {len(self.inputs)}: {', '.join(self.inputs)[:300]}"
+                + "; data.names names them"
+                * table.text
             )
         return table
 
+    @cached_property
+    def _is_unnamed(self) -> bool:
+        """The inputs are positions, among which the target and the weight may have stood."""
+        numbers = [int(name) if name.isdecimal() else -1 for name in self.inputs]
+        return numbers == sorted(numbers) and all(0 <= n < len(numbers) + 2 for n in numbers)
+
     def _encode_numbers(self, table: Table, ids: np.ndarray, values: np.ndarray) -> None:
         x = table.matrix
-        if x is None or table.names != self.inputs or np.isinf(x).any():
-            x = np.array([table[part.column].numbers(part.decimal) for part in self._numbers]).T
-        elif self._positions is not None:
-            x = x.take(self._positions, 1)
         with np.errstate(over="ignore", invalid="ignore"):
+            if x is None or table.names != self.inputs or np.isinf(x).any():
+                columns = [table[part.column] for part in self._numbers]
+                pairs = list(zip(columns, self._numbers, strict=True))
+                if all(4 * len(column.values) < len(column) for column in columns):
+                    distinct = [read_distinct_numbers(column, p.format) for column, p in pairs]
+                    return self._block.encode_coded(
+                        distinct, [c.codes for c in columns], ids, values
+                    )
+                x = np.array([read_numbers(column, part.format) for column, part in pairs]).T
+            elif self._positions is not None:
+                x = x.take(self._positions, 1)
             self._block.encode(x, ids, values)
+
+    def _encode_vectors(self, table: Table, ids: np.ndarray, values: np.ndarray) -> None:
+        first = self._block.width
+        for offset, part in self._vectors:
+            entries = slice(first, first + part.size)
+            ids[:, entries] = np.arange(offset, offset + part.size)[None]
+            part.encode(table[part.column], values[:, entries])
+            first += part.size
+
+    @cached_property
+    def _vectors(self) -> list[tuple[int, Vector]]:
+        pairs = zip(self.offsets, self.parts, strict=True)
+        return [(offset, part) for offset, part in pairs if isinstance(part, Vector)]
 
     @cached_property
     def _numbers(self) -> list[Number]:
@@ -297,7 +283,8 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
     def _positions(self) -> np.ndarray | None:
         """Of the numbers among the inputs; None if they are the inputs."""
         columns = [part.column for part in self._numbers]
-        return None if columns == self.inputs else np.array(list(map(self.inputs.index, columns)))
+        position = {name: i for i, name in enumerate(self.inputs)}
+        return None if columns == self.inputs else np.array([position[name] for name in columns])
 
     @cached_property
     def _singles(self) -> list[tuple[int, Category]]:
@@ -318,17 +305,6 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
     def _per_feature(self, per_part: list[int]) -> np.ndarray:
         sizes = [part.size for part in self.parts]
         return np.repeat(np.array(per_part or [0], np.int32), sizes or 1)
-
-
-def _least(part: Category, min_count: int) -> int:
-    return max(min_count, 3) if part.part == "exact" else min_count
-
-
-def _joined(table: Table, sides: Sequence[Side]) -> tuple[Table, dict[str, int]]:
-    unmatched = {}
-    for side in sides:
-        table, unmatched[f"{side.key} (side table)"] = side.join(table)
-    return table, unmatched
 
 
 def _side_by_side(blocks: list[tuple[Any, Any, np.ndarray]]) -> tuple[Any, Any, np.ndarray]:

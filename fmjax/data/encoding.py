@@ -4,11 +4,11 @@ import numpy as np
 
 from fmjax.arrays import finite_floats
 from fmjax.data.encoder import TableEncoder
+from fmjax.data.number_formats import NumberFormat, read_numbers
 from fmjax.data.relational import encode_blocked
-from fmjax.data.sources import Source
-from fmjax.data.sparse import Encoded, Sparse, SparseEncoder
-from fmjax.data.table import Table
+from fmjax.data.sparse import Encoded, SparseEncoder
 from fmjax.errors import InputError
+from fmjax.io.table import Source, Sparse, Table
 from fmjax.rows import Rows
 
 Encoder = TableEncoder | SparseEncoder
@@ -39,4 +39,4 @@ def as_sparse(source: Source) -> Sparse:
 def _numbers(table: Table) -> np.ndarray:
     if table.matrix is not None:
         return table.matrix
-    return np.column_stack([table[name].numbers() for name in table.names])
+    return np.column_stack([read_numbers(table[name], NumberFormat()) for name in table.names])

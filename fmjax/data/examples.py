@@ -1,20 +1,20 @@
-"""Rows with their targets and weights, and the ways to split them."""
+"""Rows with their targets and weights."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 
-from fmjax.config import DataConfig, Name
-from fmjax.data.frames import as_column
-from fmjax.data.sources import Source, as_source
-from fmjax.data.sparse import Sparse
-from fmjax.data.table import Column
-from fmjax.data.values import looks_like_date
+from fmjax.config import Name
+from fmjax.data.number_formats import read_own_numbers
 from fmjax.errors import InputError
+from fmjax.io.concatenate import join_columns, join_sources
+from fmjax.io.frames import as_column
+from fmjax.io.sources import as_source
+from fmjax.io.table import Column, Source, Sparse
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Examples:
             raise InputError(f"{x.source} has no rows")
         if weight is None:
             return cls(x, y)
-        numbers = weight.numbers(decimal)
+        numbers = read_own_numbers(weight, decimal)
         if (bad := ~((numbers >= 0) & (numbers <= 1e30))).any():
             raise weight.at_row(bad.argmax(), f"the weight is {numbers[bad][0]}, not 0 to 1e30")
         if not numbers.any():
@@ -77,88 +77,13 @@ def _column(values: Any, name: str) -> Column:
     return as_column(values, name)
 
 
-def held_out(
-    x: Source, fraction: float, config: DataConfig, salt: int, classes: np.ndarray | None = None
-) -> np.ndarray:
-    """A mask of about `fraction` of the rows: random ones, the latest, or whole groups.
-
-    Rows with the same time stay together. A random split keeps the shares of `classes`.
-    """
-    rng = np.random.default_rng([config.split_seed, salt])
-    if config.split == "random":
-        order = _shuffled(rng, len(x), classes)
-        count, mask = round(fraction * len(x)), np.zeros(len(x), bool)
-        mask[order[((np.arange(count) + 0.5) * len(x) / max(count, 1)).astype(int)]] = True
-        return mask
-    keys = split_keys(x, config)
-    if config.split == "last":
-        return _last_of_each_user(x, keys, config)
-    if config.split == "group":
-        keys = rng.permutation(keys.max() + 1)[keys]
-    later = 1 - np.cumsum(np.bincount(keys))[:-1] / len(keys)  # the share after each key
-    if not len(later):
-        raise InputError(f"a {config.split} split needs two values of {config.split_column}")
-    return keys > np.argmin(abs(later - fraction)) if fraction else np.zeros(len(x), bool)
-
-
-def assign_folds(
-    x: Source, count: int, config: DataConfig, classes: np.ndarray | None = None
-) -> np.ndarray:
-    """The fold of each row: at random, keeping the shares of `classes`, or by group."""
-    rng = np.random.default_rng([config.split_seed, 2])
-    folds = np.empty(len(x), int)
-    if config.split in ("time", "last"):
-        raise InputError("k-fold cross-validation would train on the future of a time split")
-    if config.split == "group":
-        keys = split_keys(x, config)
-        return (rng.permutation(keys.max() + 1) % count)[keys]
-    folds[_shuffled(rng, len(x), classes)] = np.arange(len(x)) % count
-    return folds
-
-
-def _shuffled(rng: np.random.Generator, rows: int, classes: np.ndarray | None) -> np.ndarray:
-    """Row numbers in a random order, class by class."""
-    order = rng.permutation(rows)
-    if classes is None:
-        return order
-    return order[np.argsort(classes[order].astype(np.int16), kind="stable")]
-
-
-def split_keys(x: Source, config: DataConfig) -> np.ndarray:
-    """For each row, the rank of its time or the number of its group."""
-    timed = config.split in ("time", "last")
-    name = config.time if timed and config.split_column is None else config.split_column
-    if name is None and timed:
-        return np.arange(len(x))  # the rows are taken to be in order
-    if name is None or isinstance(x, Sparse):
-        raise InputError(f"a {config.split} split needs a table, and data.split_column")
-    column = x[x.resolve(name)]
-    return time_ranks(column, config) if timed else column.levels()[1]
-
-
-def _last_of_each_user(x: Source, times: np.ndarray, config: DataConfig) -> np.ndarray:
-    """Among equal times, the later row. A user's only row stays in training."""
-    if isinstance(x, Sparse):
-        raise InputError("the split 'last' needs a table with a column of users")
-    users = x[x.resolve("user" if config.user is None else config.user)].levels()[1]
-    order = np.lexsort((times, users))
-    counts = np.bincount(users)
-    mask = np.zeros(len(x), bool)
-    mask[order[(np.cumsum(counts) - 1)[counts > 1]]] = True
-    return mask
-
-
-def _seconds(moment: datetime | None) -> float:
-    return np.nan if moment is None else moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-
-def time_ranks(column: Column, config: DataConfig) -> np.ndarray:
-    """For each row, the rank of its date or number. Equal times have equal ranks."""
-    if isinstance(column.values, list) and any(map(looks_like_date, column.values[:20])):
-        dates = column.dates(config.date_format)[0]
-        times: Any = dates.spread(np.array([_seconds(moment) for moment in dates.values]))
-    else:
-        times = column.numbers(config.decimal)
-    if (missing := np.isnan(times)).any():
-        raise column.at_row(missing.argmax(), "the time is missing")
-    return np.unique(times, return_inverse=True)[1]
+def concatenate(parts: Sequence[Examples]) -> Examples:
+    """The rows of all the parts, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    weights = [np.ones(len(p), np.float32) if p.weight is None else p.weight for p in parts]
+    return Examples(
+        join_sources([part.x for part in parts]),
+        join_columns([part.y for part in parts]),
+        np.concatenate(weights) if any(p.weight is not None for p in parts) else None,
+    )

@@ -1,18 +1,17 @@
 """libFM's group file: one group number for each feature id, a line each."""
 
-from pathlib import Path
-
 import numpy as np
 
 from fmjax.data.sparse import renumbered
-from fmjax.data.streams import open_text
 from fmjax.errors import InputError
+from fmjax.io.locations import DataFile
+from fmjax.io.streams import open_text
 
 
 def read_groups(path: str, features: int) -> np.ndarray:
     """It may go on past the training rows' last id, to cover those of a test file."""
     groups = []
-    with open_text(Path(path), "utf-8") as text:
+    with open_text(DataFile.at(path), "latin-1") as text:
         for number, line in enumerate(text, 1):
             for word in line.split():
                 if not (word.isdecimal() and len(word) < 10):

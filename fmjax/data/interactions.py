@@ -6,11 +6,11 @@ import numpy as np
 
 from fmjax.config import DataConfig, Names
 from fmjax.data.examples import Examples
+from fmjax.data.number_formats import survey_numbers
 from fmjax.data.sides import Side
-from fmjax.data.sources import Source
-from fmjax.data.table import Column, Table
-from fmjax.data.values import to_floats, token
 from fmjax.errors import InputError
+from fmjax.io.cells import token
+from fmjax.io.table import Column, Source, Table
 
 _WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
@@ -50,8 +50,7 @@ def interactions(source: Source, data: DataConfig, training: bool) -> Examples:
 
 
 def _positive(label: Column) -> np.ndarray:
-    with label.naming_rows():
-        numbers = to_floats([_WORDS.get(token(v).lower(), v) for v in label.values], None)[0]
+    numbers = survey_numbers([_WORDS.get(token(v).lower(), v) for v in label.values], None)[1]
     if (bad := np.isnan(numbers) & (label.counts() > 0)).any():
         raise label.error(bad.argmax(), "is not a label: a number, yes or no")
     return label.spread(numbers > 0)

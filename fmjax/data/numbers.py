@@ -7,9 +7,14 @@ shape for one column and any surface for two, and no value is large.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
+
+from fmjax.arrays import pad
+from fmjax.config import Count
+from fmjax.data.number_formats import NumberFormat
 
 CLIP = 8.0  # standard deviations
 MAX_KNOTS = 64
@@ -17,18 +22,31 @@ CELLS = 2**15  # encoded at a time, to stay in the cache
 
 
 class Number(msgspec.Struct, tag="number", eq=False):
-    """One feature, with the value (x − centre) / scale; 0 if x is missing."""
+    """One feature, with the value (x − centre) / scale; 0 if x is missing.
+
+    Attributes:
+        decimal, unit, rules: how its text is read; see `NumberFormat`.
+    """
 
     column: str
     centre: float = 0.0
     scale: float = 1.0
     decimal: str | None = None
+    unit: str = ""
+    rules: Count = 1
+
+    @property
+    def format(self) -> NumberFormat:
+        return NumberFormat(self.decimal, self.unit, self.rules)
 
     @property
     def size(self) -> int:
         return 1
 
-    def fitted(self, x: np.ndarray, binned: bool) -> tuple[Number, Curve | None]:
+    def fitted(
+        self, x: np.ndarray, binned: bool, given_knots: np.ndarray | None = None
+    ) -> tuple[Number, Curve | None]:
+        """With the scale of the values `x`; and, if `binned`, a curve on their quantiles."""
         known = np.sort(x[~np.isnan(x)])
         values = known[np.append(True, known[1:] != known[:-1])[: len(known)]]
         centre, scale, knots = 0.0, 1.0, []
@@ -37,13 +55,14 @@ class Number(msgspec.Struct, tag="number", eq=False):
             centre = (known / size).mean() * size
             scale = (known / size).std() * size
             count = int(min(len(known) ** 0.5 / 3, MAX_KNOTS))
-            if count >= 3:
-                at = np.linspace(0, len(known) - 1, count).round().astype(int)
-                knots = (values if len(values) <= count else np.unique(known[at])).tolist()
+            if given_knots is not None:
+                knots = given_knots.tolist()
+            elif count >= 3:
+                knots = _knots(known, values, count, self.rules).tolist()
         elif len(values):  # a flag stays sparse: 0 stays 0, or else its commoner value becomes 0
             centre = 0.0 if 0 in values else known[len(known) // 2]
             scale = values.sum() - len(values) * centre
-        number = Number(self.column, float(centre), float(scale) or 1.0, self.decimal)
+        number = msgspec.structs.replace(self, centre=float(centre), scale=float(scale) or 1.0)
         missing = len(known) < len(x)
         if not (binned and (knots or missing)):
             return number, None
@@ -54,7 +73,21 @@ class Number(msgspec.Struct, tag="number", eq=False):
         return [self.column]
 
     def describe(self) -> str:
-        return "number"
+        return f"number in {self.unit}" if self.unit else "number"
+
+
+def _knots(known: np.ndarray, values: np.ndarray, count: int, rules: int) -> np.ndarray:
+    """About `count` quantiles of the sorted numbers `known`, whose distinct ones are `values`."""
+
+    def quantiles(ordered: np.ndarray, count: int) -> np.ndarray:
+        return np.unique(ordered[np.linspace(0, len(ordered) - 1, count).round().astype(int)])
+
+    if len(values) <= count:
+        return values
+    knots = quantiles(known, count)
+    if len(knots) < count / 2 and rules > 1:  # one value, such as 0, fills most of the rows
+        knots = np.union1d(knots, quantiles(values, count - len(knots)))
+    return knots
 
 
 class Curve(msgspec.Struct, tag="curve", eq=False):
@@ -94,8 +127,8 @@ class Numbers:
         self._own_ids = np.arange(len(numbers), dtype=np.int32)
         self._centre = np.array([n.centre for n in numbers])
         self._scale = np.array([n.scale for n in numbers])
-        columns = [n.column for n in numbers]
-        self._curved = np.array([columns.index(c.column) for c in curves], int)
+        position = {number.column: i for i, number in enumerate(numbers)}
+        self._curved = np.array([position[curve.column] for curve in curves], int)
         # Each curve's spans between knots, then one for missing: where it starts, its odd knot's
         # value as (x − origin) · slope, its two ids, and the sum of their values.
         spans, first = [], len(numbers)
@@ -134,6 +167,23 @@ class Numbers:
                 out[:, count + 1 : self.width : 2] = t
                 pairs = self._ids.take(span, 0).reshape(len(part), -1)
                 ids[first : first + step, count : self.width] = pairs
+
+    def encode_coded(
+        self, distinct: list[np.ndarray], codes: list[Any], ids: np.ndarray, values: np.ndarray
+    ) -> None:
+        """As `encode`, where column c holds `distinct[c][codes[c]]`: each value is encoded once."""
+        x = np.column_stack([pad(numbers, max(map(len, distinct))) for numbers in distinct])
+        shape = len(x), self.width
+        own_ids, own_values = np.empty(shape, np.int32), np.empty(shape, np.float32)
+        self.encode(x, own_ids, own_values)
+        owners = np.append(self._own_ids, self._curved.repeat(2))  # the column of each entry
+        step = max(1, 4 * CELLS // self.width)
+        for first in range(0, len(ids), step):
+            rows = slice(first, first + step)
+            at = np.array([column[rows] for column in codes], np.intp)[owners].T * self.width
+            at += np.arange(self.width)[None]
+            ids[rows, : self.width] = own_ids.take(at)
+            values[rows, : self.width] = own_values.take(at)
 
     def _spans(self, x: np.ndarray) -> np.ndarray:
         if len(x) < 32:  # one search for all columns, as complex numbers sort by real part first

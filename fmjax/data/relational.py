@@ -8,9 +8,9 @@ from fmjax.blocks import Block, Blocked
 from fmjax.config import Name
 from fmjax.data.catalogue import pair_lists
 from fmjax.data.encoder import TableEncoder
-from fmjax.data.sides import Side
+from fmjax.data.sides import Side, joined
 from fmjax.data.sparse import Encoded
-from fmjax.data.table import Table
+from fmjax.io.table import Table
 
 
 def implicit_sides(table: Table, pairs: Sequence[tuple[Name, Name]]) -> list[Side]:
@@ -30,13 +30,12 @@ def encode_blocked(encoder: TableEncoder, table: Table) -> Encoded:
     table = encoder.aligned(table)
     keys = dict.fromkeys(side.key for side in encoder.sides)
     blocks = []
-    joined = {name for key in keys for name in encoder.through(key)}
-    main, unseen = encoder.only(set(encoder.columns) - joined)(table)
+    of_sides = {name for key in keys for name in encoder.through(key)}
+    main, unseen = encoder.only(set(encoder.columns) - of_sides)(table)
     for key in keys:
         column = table[key].distinct()
         codes = column.spread(np.arange(len(column.values)))
         _, first, index = np.unique(codes, return_index=True, return_inverse=True)
         blocks.append(Block(index, encoder.only(encoder.through(key))(table.take(first)).x))
-    for side in encoder.sides:
-        unseen[f"{side.key} (side table)"] = side.join(table)[1]
+    unseen |= joined(table, encoder.sides)[1]
     return Encoded(Blocked(main, tuple(blocks)), unseen)

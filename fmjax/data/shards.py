@@ -1,5 +1,6 @@
 """Encoded rows on disk. Each goes to a random shard, which shuffles a sorted file."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -75,9 +76,16 @@ class Shards:
         self.sizes = list(summary["sizes"].values())
         self.weight = summary["weight"]
         self._valued = summary["valued"]
+        self._factor = np.float32(1)
+
+    def reweighted(self, factor: float) -> "Shards":
+        """The same rows, with each weight multiplied by `factor`."""
+        other = copy.copy(self)
+        other._factor, other.weight = self._factor * np.float32(factor), self.weight * factor
+        return other
 
     def counts(self) -> np.ndarray:
-        return np.load(self._folder / "counts.npy")
+        return np.load(self._folder / "counts.npy") * self._factor
 
     def read(self, shard: int, first: int = 0, end: int | None = None) -> Dataset:
         """The rows `first:end` of a shard."""
@@ -86,7 +94,7 @@ class Shards:
             path = self._folder / f"{self._names[shard]}.{name}"
             found = np.fromfile(path, _TYPES[name], stop - start, offset=4 * start)
             if len(found) != stop - start:
-                raise InputError(f"{path} is cut short; delete {self._folder}")
+                raise InputError(f"{path} was damaged during the run; run it again")
             return found
 
         end = self.sizes[shard] if end is None else end
@@ -96,4 +104,4 @@ class Shards:
         features = len(self._fields)
         x = Rows.from_ragged(ids, values, starts - starts[0], features=features)
         x = Rows(x.ids, x.values, x.starts, features, self._fields)
-        return Dataset(x, array("y", first, end), array("weight", first, end))
+        return Dataset(x, array("y", first, end), array("weight", first, end) * self._factor)

@@ -11,12 +11,15 @@ import msgspec
 import numpy as np
 
 from fmjax.config import Name, Names
-from fmjax.data.table import Column, Table, fold
-from fmjax.data.values import LISTS, token
+from fmjax.io.cells import LISTS, READ_AS_NAN, token
+from fmjax.io.table import Column, Surroundings, Table, fold
+
+UNMATCHED = " (side table)"  # after a key's name, it labels the count of rows that match no key
 
 
 class Side(msgspec.Struct, dict=True, eq=False):
-    """
+    """A side table, as plain values.
+
     Attributes:
         key: the column of the main table that it joins on.
         keys: the key of each of its rows.
@@ -25,7 +28,7 @@ class Side(msgspec.Struct, dict=True, eq=False):
 
     key: str
     keys: list[str]
-    columns: dict[str, list[str | list[str]]]
+    columns: dict[str, list[str | float | list[str | float]]]
 
     @classmethod
     def of(
@@ -46,7 +49,7 @@ class Side(msgspec.Struct, dict=True, eq=False):
             if name != own_key
         }
         column = table[own_key]
-        keys = [token(key) for key in _cells(column)]
+        keys = _keys(column)
         if len(counts := Counter(keys)) < len(keys) or "" in counts:
             first: dict[str, int] = {"": -1}
             row = next(r for r, text in enumerate(keys) if first.setdefault(text, r) != r)
@@ -81,7 +84,7 @@ class Side(msgspec.Struct, dict=True, eq=False):
         ]
         new = table.take(np.array([i for i in first if keys[codes[i]]], int))
         columns: Any = {n: _cells(new[n]) if n in given else [""] * len(new) for n in self.columns}
-        return self.updated(Side(self.key, _cells(new[self.key]), columns))
+        return self.updated(Side(self.key, _keys(new[self.key]), columns))
 
     def _rows(self, table: Table) -> np.ndarray:
         key, absent = table[self.key].tokens(), len(self.keys)
@@ -95,7 +98,10 @@ class Side(msgspec.Struct, dict=True, eq=False):
 
     @cached_property
     def _index(self) -> dict[str, int]:
-        return {key: i for i, key in enumerate(self.keys)}
+        """Each key's row. A key such as `NA` also takes the NaN that pandas reads it as."""
+        index = {key: i for i, key in enumerate(self.keys)}
+        spelt_as_nan = [index[text] for text in READ_AS_NAN if text in index]
+        return index | {"": spelt_as_nan[0]} if len(spelt_as_nan) == 1 else index
 
     @cached_property
     def _padded(self) -> dict[str, Column]:
@@ -111,14 +117,41 @@ class Side(msgspec.Struct, dict=True, eq=False):
             return f"the side table of {self.key}, key {self.keys[row]}"
 
         if any(isinstance(cell, list) for cell in cells):
-            return Column(name, cells, None, place)
+            return Column(name, cells, None, place, Surroundings())
         index: dict[Any, int] = {}
         codes = np.array([index.setdefault(cell, len(index)) for cell in cells], np.int32)
-        return Column(name, list(index), codes, place)
+        return Column(name, list(index), codes, place, Surroundings())
+
+
+def joined(table: Table, sides: Sequence[Side]) -> tuple[Table, dict[str, int]]:
+    """(the table with all the side columns, for each side the number of rows that match no key)."""
+    unmatched = {}
+    for side in sides:
+        table, unmatched[side.key + UNMATCHED] = side.join(table)
+    return table, unmatched
+
+
+def unmatched_only(unseen: dict[str, int]) -> dict[str, int]:
+    """Of an encoder's counts of unseen values, those of keys that a side table lacks."""
+    return {name: count for name, count in unseen.items() if name.endswith(UNMATCHED)}
+
+
+def _keys(column: Column) -> list[str]:
+    tokens = column.tokens()
+    return tokens.spread(np.array(tokens.values, object)).tolist()
 
 
 def _cells(column: Column) -> list[Any]:
     """A value for each row, of a type that JSON keeps."""
     column = column.distinct()
-    values = [list(map(token, v)) if isinstance(v, LISTS) else token(v) for v in column.values]
+    values = [list(map(_cell, v)) if isinstance(v, LISTS) else _cell(v) for v in column.values]
     return values if column.codes is None else [values[i] for i in column.codes.tolist()]
+
+
+def _cell(value: Any) -> str | float:
+    """Text stays as it was written, and a fraction a float: as text, 1.489 has two readings."""
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, float | np.floating) and np.isfinite(value) and value % 1:
+        return float(value)
+    return token(value)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,41 +9,9 @@ import msgspec
 import numpy as np
 
 from fmjax.config import Count
-from fmjax.data.table import Column
 from fmjax.errors import InputError
-from fmjax.rows import MAX_FEATURES, Rows
-
-
-@dataclass(frozen=True, eq=False)
-class Sparse:
-    """Rows of features.
-
-    Attributes:
-        labels: those of a file, NaN where a row has none.
-        fixed_width: a matrix states its width; a file only shows the ids that it holds.
-        buckets: the range that the ids were hashed into, if they were.
-    """
-
-    rows: Rows
-    labels: Column | None = None
-    source: str = "X"
-    fixed_width: bool = True
-    buckets: int | None = None
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def take(self, index: np.ndarray) -> Sparse:
-        labels = None if self.labels is None else self.labels.take(index)
-        return replace(self, rows=self.rows[index], labels=labels)
-
-    def largest_id(self) -> str:
-        """Where it is, for a message."""
-        if self.labels is None or not self.rows.ids.size:
-            return f"{self.source} has {self.rows.features:,} columns"
-        row = np.searchsorted(np.cumsum(self.rows.lengths), self.rows.ids.argmax(), "right")
-        more = " or more" * (self.rows.features == MAX_FEATURES)
-        return f"{self.labels.place(int(row))} has the id {self.rows.features - 1:,}{more}"
+from fmjax.io.table import Sparse
+from fmjax.rows import Rows
 
 
 class Encoded(NamedTuple):

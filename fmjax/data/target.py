@@ -9,21 +9,27 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from fmjax.data.table import Column
-from fmjax.data.values import MISSING, to_floats, token
+from fmjax.config import Count, DataConfig
+from fmjax.data.number_formats import NumberFormat, read_numbers, survey_numbers
+from fmjax.data.rules import BadValue
+from fmjax.data.summary import Summary
 from fmjax.errors import InputError
+from fmjax.io.cells import MISSING, token
+from fmjax.io.table import Column
 from fmjax.tasks import TASKS, Task, multiclass
 
 MAX_CLASSES = 1000
 
 
 class Target(msgspec.Struct, dict=True, eq=False):
-    """
+    """The schema of the target.
+
     Attributes:
         classes: the labels in sorted order. With two, the second is the positive one.
         dtype: the NumPy type that the labels came in.
         offset, scale: a regression is trained on (y − offset) / scale.
         levels: the values of an ordinal target, which is otherwise a regression's.
+        decimal, unit, rules: how its text is read as numbers; see `NumberFormat`.
     """
 
     column: str
@@ -34,30 +40,8 @@ class Target(msgspec.Struct, dict=True, eq=False):
     scale: Annotated[float, msgspec.Meta(gt=0)] = 1.0
     decimal: str | None = None
     levels: list[float] = []
-
-    @classmethod
-    def fit(
-        cls, y: Column, task: str, weight: np.ndarray | None, decimal: str | None = None
-    ) -> Target:
-        """`task` may be "auto": two values are binary, and more numbers than that a regression."""
-        if task not in ("regression", "ordinal"):
-            found = _labels(y, decimal)
-            if task != "auto" or len(found) == 2 or any(isinstance(label, str) for label in found):
-                return cls.of_classes(y.name, found, task)
-            if len(found) == 1:
-                raise InputError(f"the target {y.name} is always {found[0]}: it has one class")
-        if isinstance(y.values, list):
-            with y.naming_rows():
-                decimal = to_floats(y.values, decimal)[2]
-        values = cls(y.name, "regression", decimal=decimal).numbers(y)
-        size = abs(values).max() or 1.0  # the squares must not overflow
-        mean = np.average(values / size, weights=weight)
-        spread = np.average((values / size - mean) ** 2, weights=weight) ** 0.5
-        scale = spread * size if spread > 1e-14 else 1.0
-        levels = np.unique(values).tolist() if task == "ordinal" else []
-        return cls(
-            y.name, "regression", [], None, float(mean * size), float(scale), decimal, levels
-        )
+    unit: str = ""
+    rules: Count = 1
 
     @classmethod
     def of_classes(cls, name: str, labels: Any, task: str = "auto") -> Target:
@@ -90,7 +74,7 @@ class Target(msgspec.Struct, dict=True, eq=False):
         return task._replace(metrics=dict(scaled))
 
     def check(self) -> None:
-        """For one that came from a file."""
+        """Validate a deserialised target; raise InputError if it is inconsistent."""
         counted = {"regression": len(self.levels), "ranking": 0, "binary": 2}.get(
             self.task, max(len(self.classes), 3)
         )
@@ -109,7 +93,7 @@ class Target(msgspec.Struct, dict=True, eq=False):
         return f"target, {self.task}" + f": {len(self.classes)} classes" * bool(self.classes)
 
     def numbers(self, y: Column) -> np.ndarray:
-        values = y.numbers(self.decimal)
+        values = read_numbers(y, NumberFormat(self.decimal, self.unit, self.rules))
         if (missing := np.isnan(values)).any():
             raise y.at_row(missing.argmax(), "the target is missing (NaN or empty)")
         return values
@@ -137,30 +121,86 @@ def _key(label: Any) -> str:
     return token(text[1:]) if text[:1] == "+" and text[1:2].isdigit() else text
 
 
-def _labels(y: Column, decimal: str | None) -> list[Any]:
+class TargetFitter:
+    """Infers the target in the two passes of `fmjax.data.schema`."""
+
+    def __init__(self, name: str, config: DataConfig, rules: int) -> None:
+        self._task, self._decimal = config.task, config.decimal
+        self._summary = Summary(name, every_value=config.task in ("binary", "multiclass"))
+        self._target = Target(name, "regression", rules=rules)
+        self._moments: list[tuple[float, float, float]] = []  # each part's weight, mean, deviation
+        self._levels: set[float] = set()
+        self._typed = True
+
+    def summarise(self, y: Column, weight: np.ndarray | None) -> None:
+        """The first pass. Typed numbers need no format, so it is also their second."""
+        self._summary.add(y)
+        self._typed &= not isinstance(y.values, list)
+        if self._typed:
+            self._measure(y, weight)
+
+    def choose_task(self) -> None:
+        """With `auto`, two values are binary, and more numbers than that a regression."""
+        summary, target = self._summary, self._target
+        form, numbers, words = survey_numbers(summary.values, self._decimal, target.rules)
+        self._target = msgspec.structs.replace(target, decimal=form.decimal, unit=form.unit)
+        self._moments *= self._typed
+        if self._task in ("regression", "ordinal") or summary.fractional:
+            return
+        labels = _labels(summary, numbers, words)
+        if self._task != "auto" or len(labels) == 2 or any(isinstance(x, str) for x in labels):
+            self._target = Target.of_classes(target.column, labels, self._task)
+        elif len(labels) == 1:
+            raise InputError(f"the target {target.column} is always {labels[0]}: it has one class")
+
+    def fit(self, y: Column, weight: np.ndarray | None) -> None:
+        """The second pass."""
+        if not (self._typed or self._target.classes):
+            self._measure(y, weight)
+
+    def target(self) -> Target:
+        if self._target.classes:
+            return self._target
+        weights, means, deviations = np.array(self._moments).T
+        size = max(abs(means).max(), deviations.max()) or 1.0  # the squares must not overflow
+        mean = np.average(means / size, weights=weights)
+        squares = (deviations / size) ** 2 + (means / size - mean) ** 2
+        spread = np.average(squares, weights=weights) ** 0.5
+        scale = float(spread * size) if spread > 1e-14 else 1.0
+        return msgspec.structs.replace(
+            self._target, offset=float(mean * size), scale=scale, levels=sorted(self._levels)
+        )
+
+    def _measure(self, y: Column, weight: np.ndarray | None) -> None:
+        values = self._target.numbers(y)
+        size = abs(values).max() or 1.0
+        mean = np.average(values / size, weights=weight)
+        deviation = np.average((values / size - mean) ** 2, weights=weight) ** 0.5
+        total = len(values) if weight is None else weight.sum(dtype=np.float64)
+        self._moments.append((total, mean * size, deviation * size))
+        if self._task == "ordinal":
+            self._levels.update(np.unique(values).tolist())
+
+
+def _labels(summary: Summary, numbers: np.ndarray, words: np.ndarray) -> list[Any]:
     """The distinct labels, sorted: numbers if they all are; else words, whatever their case."""
-    if not isinstance(y.values, list):
-        return _plain(np.unique(Target(y.name, "regression").numbers(y)))
-    counts = y.counts()
-    for at, value in enumerate(y.values):
-        if counts[at] and token(value).lower() in MISSING - {"none", "-"}:
-            raise y.error(at, "is a missing target")
-    if all(isinstance(value, bool | np.bool_) for value in y.values):
-        return sorted(set(map(bool, y.values)))
-    with y.naming_rows():
-        floats, words, _ = to_floats(y.values, decimal)
-    words |= np.isnan(floats)
+    values, counts = summary.values, summary.counts
+    if summary.lists:
+        raise InputError(f"the target {summary.name} holds lists; it needs one label in each row")
+    for value in values:
+        if token(value).lower() in MISSING - {"none", "-"}:
+            raise BadValue(value, "is a missing target")
+    if all(isinstance(value, bool) for value in values):
+        return sorted(values)
+    words = words | np.isnan(numbers)
     if not words.any():
-        return _plain(np.unique(y.numbers(decimal)))
-    strays = counts[words].sum()
-    if strays < len(y) / 2 and (strays <= max(2, len(y) / 10) or len(y.values) > 20):
-        raise y.error(words.argmax(), "stands among the target's numbers")
+        distinct = np.unique(numbers)[: MAX_CLASSES + 1].tolist()
+        return [int(number) if number.is_integer() else number for number in distinct]
+    strays, rows = counts[words].sum(), counts.sum()
+    if strays < rows / 2 and (strays <= max(2, rows / 10) or len(values) > 20):
+        raise BadValue(values[words.argmax()], "stands among the target's numbers")
     spellings = Counter[str]()
-    for value, count in zip(y.values, counts.tolist(), strict=True):
+    for value, count in zip(values, counts.tolist(), strict=True):
         spellings[_key(value)] += count
-    commonest = {text.lower(): text for text, _ in reversed((+spellings).most_common())}
+    commonest = {text.lower(): text for text, _ in reversed(spellings.most_common())}
     return sorted(commonest.values(), key=str.lower)
-
-
-def _plain(numbers: np.ndarray) -> list[Any]:
-    return [int(x) if x.is_integer() else x for x in numbers[: MAX_CLASSES + 1].tolist()]

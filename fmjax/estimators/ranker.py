@@ -54,6 +54,11 @@ class FMRanker(Shell):
     numeric: Any = None
     multivalued: Any = None
     dates: Any = None
+    vectors: Any = None
+    text: Any = None
+    ignore: Any = None
+    date_format: str | None = None
+    decimal: str | None = None
     threads: int | None = None
     random_state: Any = 0
     verbose: bool = False

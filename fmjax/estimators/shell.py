@@ -8,14 +8,15 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_array, check_random_state
 
-from fmjax.config import Config, DataConfig, ModelConfig, TrainConfig, convert
-from fmjax.data.kinds import KINDS
+from fmjax.config import Config, DataConfig, ModelConfig, Reading, TrainConfig, convert
+from fmjax.data.column_types import KINDS
 from fmjax.data.sides import Side
-from fmjax.data.sources import Source, as_source
-from fmjax.data.table import Table
 from fmjax.errors import InputError
 from fmjax.files import StrPath
 from fmjax.fitted.model import Fitted
+from fmjax.io.layout import Expected
+from fmjax.io.sources import as_source, is_path, read
+from fmjax.io.table import Source, Table
 from fmjax.training.custom import Custom
 
 TABLES = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
@@ -89,7 +90,7 @@ class Shell(BaseEstimator):
 
 
 def checked(X: Any, fitting: bool = False) -> Source:
-    if isinstance(X, str | os.PathLike):
+    if is_path(X):
         raise InputError("an estimator trains on frames and arrays; for files, use fmjax.run")
     source = as_source(X)
     if fitting and (not len(source) or (isinstance(source, Table) and not source.names)):
@@ -100,7 +101,7 @@ def checked(X: Any, fitting: bool = False) -> Source:
 def sides_of(source: Source, frames: Any) -> list[Side]:
     sides: list[Side] = []
     for key, frame in (frames or {}).items():
-        table = as_source(frame, wanted=[str(key)])
+        table = read(frame, Reading(), Expected([str(key)])) if is_path(frame) else as_source(frame)
         if not (isinstance(source, Table) and isinstance(table, Table)):
             raise InputError("side tables join only to a table")
         taken = [*source.names, *(name for side in sides for name in side.columns)]

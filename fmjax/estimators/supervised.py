@@ -11,15 +11,14 @@ from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from fmjax.data.examples import Examples
-from fmjax.data.frames import as_column
-from fmjax.data.sparse import Sparse
-from fmjax.data.table import Table
 from fmjax.data.target import Target
 from fmjax.errors import InputError
 from fmjax.estimators.shell import CODE, TABLES, Shell, checked, sides_of
 from fmjax.files import StrPath
 from fmjax.fitted.loading import load
 from fmjax.fitted.model import Fitted
+from fmjax.io.frames import as_column
+from fmjax.io.table import Sparse, Table
 from fmjax.training.fit import fit
 from fmjax.training.problem import prepare
 from fmjax.training.progress import print_problem
@@ -85,6 +84,8 @@ class _Estimator(Shell):
     numeric: Any = None
     multivalued: Any = None
     dates: Any = None
+    vectors: Any = None
+    text: Any = None
     ignore: Any = None
     numbers: str = "auto"
     date_parts: Any = None
@@ -188,10 +189,15 @@ class _Estimator(Shell):
         return self
 
     def _input(self, X: Any, may_grow: bool = False) -> Any:
-        self._fitted()
+        trained = self._fitted().config.data
         if isinstance(X, str | os.PathLike):
             return X
         source = checked(X)
+        if isinstance(source, Table):  # `set_params` may state a format after the fit
+            now, then = (self.decimal, self.date_format), (trained.decimal, trained.date_format)
+            source = source.stating(
+                *(a if a != b else None for a, b in zip(now, then, strict=True))
+            )
         if isinstance(source, Table) and not source.positional:
             return source
         width = source.rows.features if isinstance(source, Sparse) else len(source.names)

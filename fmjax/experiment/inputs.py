@@ -1,23 +1,27 @@
 """Read the files that a config names."""
 
+import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
-from fmjax.config import DataConfig
-from fmjax.data.examples import Examples, held_out
+from fmjax.config import DataConfig, Join
+from fmjax.data.column_types import KINDS
+from fmjax.data.examples import Examples, concatenate
 from fmjax.data.interactions import interactions
-from fmjax.data.kinds import KINDS
-from fmjax.data.sampling import concatenate
 from fmjax.data.sides import Side
-from fmjax.data.sources import Source, files, read, stream
-from fmjax.data.table import Table
+from fmjax.data.splits import held_out
+from fmjax.data.totals import example_parts
 from fmjax.errors import InputError
 from fmjax.files import content_hash
 from fmjax.fitted.model import Fitted
+from fmjax.io.layout import Expected
+from fmjax.io.locations import files
+from fmjax.io.sources import read
+from fmjax.io.table import Column, Source, Table, fold
 
 
 class Inputs(NamedTuple):
@@ -41,11 +45,14 @@ class Reader:
         if data.test and data.test_fraction:
             raise InputError("give data.test or data.test_fraction, not both")
         self.data, self._start, self._streamed = data, start, streamed
-        self.headerless: int | None = None
-        self._pending: Iterator[Source] | None = self._sources(data.train)
-        self._first: Source = next(self._pending)
+        self._headerless: list[str] | None = None
+        rest = self._sources(data.train)
+        first = next(rest)
+        self._pending: Iterator[Source] | None = chain([first], rest)
+        self._first: Source = first.take(np.zeros(0, int))  # its columns, without its memory
         self._target, self._weight = data.target, data.weight
-        if isinstance(first := self._first, Table):  # positions are those of the training file
+        if isinstance(first, Table):  # positions are those of the training file
+            self._first = Table(first.names, 0, _no_rows, first.source, first.positional)
             if data.task != "ranking":
                 self._target, self._weight = (
                     n if n is None else first.resolve(n) for n in (data.target, data.weight)
@@ -58,17 +65,17 @@ class Reader:
                         f"data.{key} lists the target, {self._target}; data.task sets its kind"
                     )
             if first.positional:
-                self.headerless = len(first.names)
-                self.data = msgspec.structs.replace(data, header=False)
+                self._headerless = first.names
+
+    @property
+    def headerless(self) -> int | None:
+        return len(self._headerless) if self._headerless else None
 
     def chunks(self, path: str) -> Iterator[Examples]:
         """A file at a time, or a part of one if the reader is `streamed`."""
         sources, count = self._sources(path), 0
         if path == self.data.train and self._pending is not None:
             sources, self._pending = self._pending, None
-            if len(self._first):
-                count += 1
-                yield self._examples(self._first, path)
         for source in filter(len, sources):
             count += 1
             yield self._examples(source, path)
@@ -81,9 +88,7 @@ class Reader:
     def sides(self) -> list[Side]:
         sides: list[Side] = []
         for join in self.data.join:
-            table = read(
-                join.path, join, [str(join.key if join.side_key is None else join.side_key)], None
-            )
+            table = _read_side_table(join)
             if not (isinstance(self._first, Table) and isinstance(table, Table)):
                 raise InputError(f"{join.path}: only tables can be joined")
             taken = [*self._first.names, *(name for side in sides for name in side.columns)]
@@ -93,27 +98,30 @@ class Reader:
         return sides
 
     def _sources(self, path: str) -> Iterator[Source]:
-        """A generator, so that `self.data` is read as each file is reached."""
+        if self._start:
+            return self._start.example_sources(path, whole=True)
         named = self.data.target, self.data.weight, self.data.user, self.data.item
-        wanted = [str(name) for name in named if name is not None]
-        for file in files(path):
-            if self._start:
-                yield from self._start.sources(file, self.data, whole=True)
-            else:
-                yield from stream(
-                    file, self.data, wanted, self.data.hash_buckets, not self._streamed
-                )
+
+        def expected() -> Expected:  # the first file shows whether the others have a header
+            wanted = [str(name) for name in named if name is not None]
+            return Expected(wanted, (), self._headerless, self.data.hash_buckets)
+
+        return example_parts(path, self.data, expected, not self._streamed)
 
     def _examples(self, source: Source, path: str) -> Examples:
-        first, weight = self._first, self._weight
+        first, weight, training = self._first, self._weight, path == self.data.train
         if type(source) is not type(first):
             raise InputError(f"{source.source} and {first.source} are not of one format")
-        if isinstance(source, Table):
-            if self.headerless and len(source.names) != self.headerless:
-                raise InputError(f"{source.source} has other columns than {first.source}")
-            weight = weight if path == self.data.train or str(weight) in source else None
+        if isinstance(source, Table) and isinstance(first, Table):
+            if training and self.data.columns is None and source.names != first.names:
+                for name in set(map(fold, source.names)) - set(map(fold, first.names)):
+                    raise InputError(
+                        f"{source.source} has a column {name} that {first.source} lacks; "
+                        "list those to train on in data.columns"
+                    )
+            weight = weight if training or str(weight) in source else None
         if self.data.task == "ranking":
-            return interactions(source, self.data, training=path == self.data.train)
+            return interactions(source, self.data, training)
         return Examples.within(source, self._target, weight, self.data.decimal)
 
 
@@ -129,7 +137,32 @@ def read_inputs(data: DataConfig, start: Fitted | None = None) -> Inputs:
     return Inputs(train, validation, test, reader.sides(), reader.headerless)
 
 
-def fingerprint(data: DataConfig) -> str:
-    """A short hash of the content of the files."""
+def data_names(data: DataConfig) -> list[str]:
+    """The paths, globs and folders of all the data that a config reads."""
     names = [data.train, data.validation, data.test, data.groups, *(j.path for j in data.join)]
-    return content_hash(file for name in names if name for file in files(name))
+    return [name for name in names if name]
+
+
+def fingerprint(data: DataConfig) -> str:
+    """A short hash of the content of the files, and of the columns that their folders add."""
+    listed = [file for name in data_names(data) for file in files(name)]
+    partitions = repr([file.partition for file in listed]) * any(f.partition for f in listed)
+    return content_hash((file.path for file in listed), partitions)
+
+
+def _read_side_table(join: Join) -> Source:
+    try:
+        return read(
+            join.path, join, Expected([str(join.key if join.side_key is None else join.side_key)])
+        )
+    except InputError as error:  # a side table has its own keys for reading
+        message = re.sub(
+            r"data\.(separator|encoding|header|names|quote)\b",
+            r"its [[data.join]]'s \1",
+            str(error),
+        )
+        raise InputError(message) from None
+
+
+def _no_rows(position: int) -> Column:
+    return Column("", [])

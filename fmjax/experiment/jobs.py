@@ -15,6 +15,7 @@ import optax
 import fmjax
 from fmjax.config import Config
 from fmjax.data.crosses import with_crosses
+from fmjax.data.rules import RULES
 from fmjax.errors import InputError
 from fmjax.experiment import report
 from fmjax.experiment.inputs import Inputs, read_inputs
@@ -69,10 +70,12 @@ class Job(NamedTuple):
     headerless: int | None
 
 
-def load_job(config: Config, custom: Custom, start: Fitted | None = None) -> Job:
+def load_job(
+    config: Config, custom: Custom, start: Fitted | None = None, rules: int = RULES
+) -> Job:
     if not streams(config):
-        return job_of(read_inputs(config.data, start), config, custom, start)
-    problem, reader, shards = stream_problem(config, custom.loss is None)
+        return job_of(read_inputs(config.data, start), config, custom, start, rules)
+    problem, reader, shards = stream_problem(config, custom.loss is None, rules)
 
     def test(model: Fitted) -> dict[str, Any]:
         if shards is None:
@@ -82,7 +85,9 @@ def load_job(config: Config, custom: Custom, start: Fitted | None = None) -> Job
     return Job(None, problem, test if shards or config.data.test else None, reader.headerless)
 
 
-def job_of(inputs: Inputs, config: Config, custom: Custom, start: Fitted | None = None) -> Job:
+def job_of(
+    inputs: Inputs, config: Config, custom: Custom, start: Fitted | None = None, rules: int = RULES
+) -> Job:
     problem, test = None, inputs.test
     if config.data.task != "ranking":
         problem = prepare(
@@ -93,6 +98,7 @@ def job_of(inputs: Inputs, config: Config, custom: Custom, start: Fitted | None 
             start=start,
             update=bool(start),
             standardise=custom.loss is None,
+            rules=rules,
         )
     elif custom.given:
         raise InputError("ranking takes no model, loss, optimizer or callback of your own")

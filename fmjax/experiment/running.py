@@ -13,20 +13,29 @@ from typing import Any
 import jax
 import optax
 
-from fmjax.config import Config
-from fmjax.data.kinds import KINDS
+from fmjax.config import READING_KEYS, Config
+from fmjax.data.column_types import KINDS
+from fmjax.data.rules import RULES
 from fmjax.errors import InputError
 from fmjax.experiment import folders, report
 from fmjax.experiment.comparing import read_record
-from fmjax.experiment.inputs import fingerprint
+from fmjax.experiment.inputs import data_names, fingerprint
 from fmjax.experiment.jobs import Run, load_job, solve
 from fmjax.experiment.plots import draw_curves
 from fmjax.experiment.printing import print_run, print_table
-from fmjax.experiment.settings import ConfigLike, load_config, plain, raw_values, to_toml
+from fmjax.experiment.settings import (
+    ConfigLike,
+    config_path,
+    load_config,
+    plain,
+    raw_values,
+    to_toml,
+)
 from fmjax.files import StrPath
 from fmjax.fitted.loading import load
 from fmjax.fitted.model import Fitted
-from fmjax.io.manifest import MODEL_FILE, Manifest
+from fmjax.io.manifest import MODEL_FILE, RUN_FILES, Manifest
+from fmjax.io.overlap import check_outputs
 from fmjax.losses import Loss
 from fmjax.models.interface import Model
 from fmjax.training.checkpoints import Checkpoints, check_same
@@ -70,6 +79,9 @@ def run(
     start = load(settings.train.start, custom.model) if settings.train.start else None
     if start is not None:
         settings = _continued(start, config, overrides, settings)
+        given = {key: getattr(settings.data, key) for key in READING_KEYS}
+        changed = {key for key in given if given[key] != getattr(start.config.data, key)}
+        start = start.with_reading(**{key: given[key] for key in changed})
     if out is None and resume:
         raise InputError("resuming needs the run's folder: give --out")
     first_host, checkpoints = jax.process_index() == 0, None
@@ -83,12 +95,16 @@ def run(
                 print_run(done.metrics, out)
             return done
         if first_host:
+            written = [out / name for name in RUN_FILES]
+            check_outputs(
+                written, data_names(settings.data), [config_path(config), settings.train.start]
+            )
             folders.check_free(out, overwrite or resume)
             checkpoints.check_free()
         if not resume:
             checkpoints.clear()
     verbose &= first_host
-    job = load_job(settings, custom, start)
+    job = load_job(settings, custom, start, checkpoints.rules if checkpoints else RULES)
     if verbose and job.problem:
         print_problem(job.problem)
     with checkpoints.catching_interrupts() if checkpoints else nullcontext():

@@ -11,9 +11,10 @@ import msgspec
 import tomli_w
 
 from fmjax.config import Config, DataConfig, ModelConfig, SweepConfig, TrainConfig, convert
-from fmjax.data import bundled
 from fmjax.errors import InputError
 from fmjax.files import StrPath
+from fmjax.io import bundled
+from fmjax.io.locations import STDIN
 
 ConfigLike = StrPath | Mapping[str, Any] | Config
 _TABLES: dict[str, Any] = {
@@ -53,6 +54,11 @@ def raw_values(source: ConfigLike) -> tuple[dict[str, Any], str]:
         raise InputError(f"{path} is not valid TOML: {error}") from None
     _resolve_paths(values, path.parent)
     return values, str(path)
+
+
+def config_path(source: ConfigLike) -> StrPath | None:
+    """The config's file, if it is one."""
+    return None if isinstance(source, Config | Mapping) else source
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -138,7 +144,7 @@ def _resolve_paths(values: dict[str, Any], folder: Path) -> None:
 
 
 def _resolved(path: str, folder: Path) -> str:
-    if not path or path.startswith(bundled.PREFIX):
+    if path in ("", STDIN) or path.startswith(bundled.PREFIX):
         return path
     expanded = os.path.expanduser(os.path.expandvars(path))
     if expanded.startswith("$") and not (folder / expanded).exists():

@@ -1,19 +1,13 @@
-"""Data that outgrows memory: encoded once into shards on disk, keyed by content and options.
-
-A first pass draws a sample, from which the columns' kinds, the knots and the classes are taken. For
-a table, a second counts every category. The last encodes.
-"""
+"""Data that outgrows memory: encoded once into shards on disk, keyed by content and options."""
 
 import hashlib
 import itertools
-import shutil
-import uuid
+import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import jax
 import msgspec
@@ -21,25 +15,23 @@ import numpy as np
 
 from fmjax import __version__
 from fmjax.config import Config, DataConfig
-from fmjax.data.encoder import TableEncoder
-from fmjax.data.encoding import Encoder, encode
+from fmjax.data.cache import cached_folder
+from fmjax.data.encoding import encode
 from fmjax.data.examples import Examples
-from fmjax.data.sampling import Sampler
+from fmjax.data.schema import Schema, infer_schema
 from fmjax.data.shards import ENTRIES_PER_SHARD, Shards, ShardWriter
-from fmjax.data.sources import is_large
-from fmjax.data.sparse import Sparse, SparseEncoder
-from fmjax.data.table import Table
-from fmjax.data.target import Target
+from fmjax.data.sides import unmatched_only
 from fmjax.errors import InputError
 from fmjax.experiment.inputs import Reader, fingerprint
-from fmjax.files import cache_folder
 from fmjax.fitted import storage
 from fmjax.fitted.record import Record
-from fmjax.machine import check_fits
-from fmjax.rows import Dataset, entry_count
+from fmjax.io.concatenate import join_rows
+from fmjax.io.sources import is_large
+from fmjax.io.table import Sparse
+from fmjax.rows import Dataset, as_rows, entry_count
 from fmjax.training.problem import Problem, validation_fraction
 
-SAMPLE_ROWS = 200_000  # at most: for the encoder, and of the validation rows
+VALIDATION_ROWS = 200_000  # at most
 
 
 def streams(config: Config) -> bool:
@@ -63,93 +55,77 @@ def streams(config: Config) -> bool:
     return data.stream
 
 
-def stream_problem(config: Config, standardise: bool) -> tuple[Problem, Reader, Shards | None]:
+def stream_problem(
+    config: Config, standardise: bool, rules: int
+) -> tuple[Problem, Reader, Shards | None]:
     """(the problem, the reader of its files, the test rows that were split off)."""
     data, reader = config.data, Reader(config.data, streamed=True)
     options = msgspec.structs.replace(data, train="", validation=None, test=None)
-    described = [
-        __version__,
-        options,
-        config.train.early_stopping,
-        standardise,
-        bool(data.validation),
-    ]
+    choices = [config.train.early_stopping, standardise, rules, bool(data.validation)]
     content = fingerprint(msgspec.structs.replace(data, validation=None, test=None))
-    key = hashlib.sha256(msgspec.json.encode([*described, content])).hexdigest()[:24]
-    folder = cache_folder() / "data" / key
+    key = hashlib.sha256(msgspec.json.encode([__version__, options, choices, content]))
     with _first_host_first():
-        if not folder.exists():
-            _build(folder, config, reader, standardise)
+        folder = cached_folder(
+            key.hexdigest()[:24], lambda new: _build(new, config, reader, standardise, rules)
+        )
     record = storage.read(folder / "encoder")
-    encoder, target = record.encoder, record.target
+    schema = Schema(record.encoder, record.target)
     train, held, test = (
-        Shards(folder / s, encoder.fields) for s in ("train", "validation", "test")
+        Shards(folder / split, schema.encoder.fields) for split in ("train", "validation", "test")
     )
     given = held.read(0) if held.sizes else None
     if data.validation:
-        sampler = Sampler(SAMPLE_ROWS)
-        for part in reader.chunks(data.validation):
-            sampler.add(part)
-        given = _encoded(encoder, target, sampler.sample())
-    problem = Problem(encoder, target, train.read(0), None, given, {}, shards=train)
+        given = _sample(_encoded(schema, part)[0] for part in reader.chunks(data.validation))
+    unmatched = json.loads((folder / "unmatched.json").read_text())
+    problem = Problem(*schema, train.read(0), None, given, unmatched, shards=train)
     return problem, reader, test if test.sizes else None
 
 
-def _build(folder: Path, config: Config, reader: Reader, standardise: bool) -> None:
-    data = config.data
-    sampler = Sampler(SAMPLE_ROWS, config.data.split_seed)
-    encoder: Any = None
-    for part in _without_test(reader, data):
-        sampler.add(part)
-        if isinstance(part.x, Sparse):
-            check_fits(part.x.rows.features, 1, part.x.largest_id)
-            found = SparseEncoder.fit(part.x)
-            encoder = found if encoder is None else encoder.merged(found)
-    if not sampler.rows:
-        raise InputError(f"{data.train} has no rows")
-    sample = sampler.sample()
-    target = Target.fit(sample.y, data.task, sample.weight, data.decimal)
-    target = target if standardise else msgspec.structs.replace(target, offset=0.0, scale=1.0)
-    if isinstance(sample.x, Table):
-        table = replace(sample.x, sampled=sampler.rows > len(sample))
-        encoder = TableEncoder.fit(table, data, reader.sides())
-        counts: list[Counter[str]] = [Counter() for _ in encoder.parts]
-        for part in _without_test(reader, data) if table.sampled else ():
-            encoder.count(part.x, counts, data.hash_buckets)
-        encoder = encoder.recounted(counts, data.hash_buckets) if table.sampled else encoder
-    x = encode(encoder, sample.x).x
-    entries = max(entry_count(x) / len(x), 1) * sampler.rows
-    share = 0 if data.validation else validation_fraction(config, sampler.rows, False)
-    share = min(share, SAMPLE_ROWS / sampler.rows)
-    tested = data.test_fraction / (1 - data.test_fraction)
-    sizes = {"train": entries, "validation": 0, "test": entries * tested}
-    del sampler, sample, x
+def _build(folder: Path, config: Config, reader: Reader, standardise: bool, rules: int) -> None:
+    """Infer the schema, and write the encoded rows of each split as shards."""
+    data, totals = config.data, Counter[str]()
 
-    scratch = folder.with_name(f"partial-{uuid.uuid4().hex}")
-    rng = np.random.default_rng(data.split_seed)
-    try:
-        writers = {
-            split: ShardWriter(
-                scratch / split, int(size // ENTRIES_PER_SHARD) + 1, encoder.features, rng
-            )
-            for split, size in sizes.items()
-        }
+    def training_rows() -> Iterator[Examples]:
+        totals.clear()
         for part, test in _with_test(reader, data):
-            encoded = _encoded(encoder, target, part)
-            held = rng.random(len(part)) < share
-            for writer, mask in zip(
-                writers.values(), (~test & ~held, ~test & held, test), strict=True
-            ):
-                if mask.any():
-                    writer.add(encoded.take(mask))
-        for writer in writers.values():
-            writer.close()
-        record = Record(config=Config(), encoder=encoder, target=target, params={}, baseline=None)
-        storage.write(record, scratch / "encoder")
-        if not folder.exists():  # else another run has made the same meanwhile
-            scratch.rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+            if not test.all():
+                kept = part.take(np.flatnonzero(~test)) if test.any() else part
+                entries = entry_count(kept.x.rows) if isinstance(kept.x, Sparse) else 0
+                totals.update(rows=len(kept), entries=entries)
+                yield kept
+
+    encoder, target = infer_schema(training_rows, data, sides=reader.sides(), rules=rules)
+    target = target if standardise else msgspec.structs.replace(target, offset=0.0, scale=1.0)
+    share = 0 if data.validation else validation_fraction(config, totals["rows"], False)
+    share = min(share, VALIDATION_ROWS / totals["rows"])
+    rng, unmatched = np.random.default_rng(data.split_seed), Counter[str]()
+    writers: list[ShardWriter] = []
+    for part, test in _with_test(reader, data):
+        encoded, unseen = _encoded(Schema(encoder, target), part)
+        unmatched.update(unmatched_only(unseen))
+        if not writers:  # a table's rows are taken to be as long as those of its first part
+            entries = totals["entries"] or entry_count(encoded.x) / len(part) * totals["rows"]
+            entries = max(entries, totals["rows"])
+            tested = data.test_fraction / (1 - data.test_fraction)
+            writers = [
+                ShardWriter(
+                    folder / split, int(size // ENTRIES_PER_SHARD) + 1, encoder.features, rng
+                )
+                for split, size in [
+                    ("train", entries),
+                    ("validation", 0),
+                    ("test", entries * tested),
+                ]
+            ]
+        held = rng.random(len(part)) < share
+        for writer, mask in zip(writers, (~test & ~held, ~test & held, test), strict=True):
+            if mask.any():
+                writer.add(encoded.take(mask))
+    for writer in writers:
+        writer.close()
+    record = Record(config=Config(), encoder=encoder, target=target, params={}, baseline=None)
+    storage.write(record, folder / "encoder")
+    (folder / "unmatched.json").write_text(json.dumps(unmatched))
 
 
 def _with_test(reader: Reader, data: DataConfig) -> Iterator[tuple[Examples, np.ndarray]]:
@@ -159,14 +135,27 @@ def _with_test(reader: Reader, data: DataConfig) -> Iterator[tuple[Examples, np.
     )
 
 
-def _without_test(reader: Reader, data: DataConfig) -> Iterator[Examples]:
-    for part, test in _with_test(reader, data):
-        if not test.all():
-            yield part.take(np.flatnonzero(~test)) if test.any() else part
+def _encoded(schema: Schema, examples: Examples) -> tuple[Dataset, dict[str, int]]:
+    x, unseen = encode(schema.encoder, examples.x)
+    return Dataset(x, schema.target.encode(examples.y), examples.weight), unseen
 
 
-def _encoded(encoder: Encoder, target: Target, examples: Examples) -> Dataset:
-    return Dataset(encode(encoder, examples.x).x, target.encode(examples.y), examples.weight)
+def _sample(parts: Iterable[Dataset]) -> Dataset:
+    """Keep each row with one chance, which is halved whenever there are too many."""
+    rng, chance, kept = np.random.default_rng(0), 1.0, list[Dataset]()
+    for part in parts:
+        kept.append(part.take(rng.random(len(part.y)) < chance))
+        while sum(len(part.y) for part in kept) > VALIDATION_ROWS:
+            chance /= 2
+            kept = [part.take(rng.random(len(part.y)) < 0.5) for part in kept]
+    if len(kept) == 1:
+        return kept[0]
+    rows = [as_rows(part.x) for part in kept]
+    x = replace(join_rows(rows), fields=rows[0].fields)
+    return Dataset(
+        x,
+        *(np.concatenate(arrays) for arrays in zip(*((p.y, p.weights) for p in kept), strict=True)),
+    )
 
 
 @contextmanager

@@ -13,19 +13,20 @@ import numpy as np
 from msgspec.structs import replace
 
 from fmjax.config import Config, DataConfig, SweepConfig
-from fmjax.data.examples import assign_folds
+from fmjax.data.splits import assign_folds
 from fmjax.errors import DivergenceError, InputError
 from fmjax.experiment import folders, report
 from fmjax.experiment.comparing import TRIALS, Record, Summary, read_record, summarise
-from fmjax.experiment.inputs import fingerprint, read_inputs
+from fmjax.experiment.inputs import data_names, fingerprint, read_inputs
 from fmjax.experiment.jobs import Job, Run, job_of, load_job, solve
 from fmjax.experiment.printing import print_run, print_table
 from fmjax.experiment.running import split_custom, write_run
 from fmjax.experiment.search import trials
-from fmjax.experiment.settings import ConfigLike, load_config, plain, to_toml
+from fmjax.experiment.settings import ConfigLike, config_path, load_config, plain, to_toml
 from fmjax.experiment.streaming import streams
 from fmjax.files import StrPath, atomic
 from fmjax.io.manifest import SWEEP_FILES, Manifest
+from fmjax.io.overlap import check_outputs
 from fmjax.markup import printable
 from fmjax.metrics import RANKING
 from fmjax.tasks import HIGHER_IS_BETTER
@@ -84,6 +85,8 @@ def sweep(
     metric = runner.metric(candidates[0])
     folder = None if out is None else Path(out)
     if folder:
+        data = {name for trial in candidates for name in data_names(trial.data)}
+        check_outputs([folder / name for name in SWEEP_FILES[1:]], data, [config_path(config)])
         _claim(folder, settings, candidates, same_code or not custom.given)
     seeds = list(dict.fromkeys(plan.seeds)) or [settings.train.seed]
     runs = list(

@@ -12,13 +12,14 @@ from fmjax.config import Config, ModelConfig
 from fmjax.data.categories import Category
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.sparse import SparseEncoder
-from fmjax.data.streams import open_text
-from fmjax.data.table import positions
 from fmjax.data.target import Target
 from fmjax.errors import InputError
 from fmjax.files import StrPath, atomic
 from fmjax.fitted.model import Fitted, to_arrays
 from fmjax.fitted.record import Encoder, Record
+from fmjax.io.locations import DataFile
+from fmjax.io.streams import open_text
+from fmjax.io.table import positions
 from fmjax.models.forms import Params
 
 Link = Literal["logistic", "probit", "identity"]
@@ -161,7 +162,7 @@ def _read_xlearn(path: StrPath) -> list[np.ndarray]:
 
 
 def _lines(path: StrPath) -> list[tuple[int, str]]:
-    with open_text(Path(path), "latin-1") as text:
+    with open_text(DataFile.at(path), "latin-1") as text:
         return [(number, line.strip()) for number, line in enumerate(text, 1) if line.strip()]
 
 

@@ -50,8 +50,8 @@ def fold_in(model: Any, examples: Examples) -> Record:
     first = encoder.offsets[at]
     end = encoder.offsets[at] + part.size
 
-    left_out = {finder.user, *([finder.item, *encoder.through(finder.item)] if ranks else [])}
-    rest = encoder.only(set(encoder.columns) - left_out)(table).x
+    left_out = {finder.item, *encoder.through(finder.item)} if ranks else set()
+    rest = encoder.only(set(encoder.columns) - left_out, without=part)(table).x
     y = finder.positions(table) if ranks else model.target.encode(examples.y)
     weight = np.ones(len(y)) if examples.weight is None else examples.weight
     found = _Evidence(wider.encode(table)[0], y, weight, *pooled(rest.to_sparse(), w, v))

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,14 +12,14 @@ import msgspec
 import numpy as np
 
 from fmjax import markup
-from fmjax.config import Reading
+from fmjax.config import READING_KEYS, DataConfig, convert
 from fmjax.data.crosses import with_crosses
+from fmjax.data.encoder import TableEncoder
 from fmjax.data.encoding import encode
-from fmjax.data.examples import Examples
+from fmjax.data.examples import Examples, concatenate
 from fmjax.data.interactions import interactions
-from fmjax.data.sampling import concatenate, join_sources
-from fmjax.data.sources import Source, as_source, files
-from fmjax.data.sparse import Encoded, Sparse
+from fmjax.data.sparse import Encoded
+from fmjax.data.totals import example_parts
 from fmjax.errors import InputError
 from fmjax.executors.scoring import Scorer
 from fmjax.files import StrPath
@@ -32,7 +30,10 @@ from fmjax.fitted.folding import fold_in
 from fmjax.fitted.ranking_evaluation import evaluate_ranking
 from fmjax.fitted.recommending import Recommender
 from fmjax.fitted.record import Arrays, Record
-from fmjax.fitted.rereading import reread
+from fmjax.io.concatenate import join_sources
+from fmjax.io.layout import Expected
+from fmjax.io.sources import as_source, is_path, read_parts
+from fmjax.io.table import Source, Sparse, Table, positions
 from fmjax.models import catalog
 from fmjax.models.fm import FM
 from fmjax.models.forms import Params
@@ -53,10 +54,13 @@ class Fitted:
         model: the `Model` that scores with them.
         encoder: turns raw input into rows.
         target: the task, the classes, and the scaling of a regression.
+        reading: the keys given to `with_reading`.
     """
 
-    def __init__(self, record: Record, custom: Model | None = None) -> None:
-        self.record, self.custom = record, custom
+    def __init__(
+        self, record: Record, custom: Model | None = None, reading: dict[str, Any] | None = None
+    ) -> None:
+        self.record, self.custom, self.reading = record, custom, reading or {}
         self.config, self.encoder, self.target = record.config, record.encoder, record.target
         self.model = with_outputs(catalog.build(self.config.model, custom).current(), self.target)
         if record.posterior is not None:
@@ -125,7 +129,7 @@ class Fitted:
         """
         if y is not None:
             return self.evaluate_parts([Examples.of(self.source(X), y, sample_weight)])
-        return self.evaluate_parts(map(self.examples, filter(len, self.sources(X))))
+        return self.evaluate_parts(map(self.examples, filter(len, self.example_sources(X))))
 
     def evaluate_parts(self, parts: Iterable[Examples]) -> dict[str, Any]:
         if self.target.task == "ranking":
@@ -159,9 +163,10 @@ class Fitted:
 
     def fold_in(self, interactions: Any) -> Fitted:
         """A model that has learnt the users of these rows. Nothing else in it changes."""
-        if self.target.task == "ranking" and isinstance(interactions, str | os.PathLike):
-            interactions = self.recommender().table_of(Path(interactions), self.recommender().user)
-        return Fitted(fold_in(self, self.examples(self.source(interactions))), self.custom)
+        if self.target.task == "ranking" and is_path(interactions):
+            interactions = self.recommender().read(interactions, self.recommender().user)
+        source = join_sources(list(self.example_sources(interactions, whole=True)))
+        return Fitted(fold_in(self, self.examples(source)), self.custom, self.reading)
 
     def explain(self, X: Any, background: Any = None, label: Any = None) -> Explanation:
         """Each column's Shapley value in each row, from the training means or `background`'s.
@@ -197,12 +202,30 @@ class Fitted:
                 return Params(w0 - np.float32(self.record.posterior.cuts.mean()), w, v)
         return Params(np.asarray(self.in_units(w0)), w * scale, v * scale**0.5)  # type: ignore[arg-type]
 
+    def with_reading(self, **keys: Any) -> Fitted:
+        """The same model, for input that is written differently from the training data.
+
+        Args:
+            keys: any of the config's `separator`, `encoding`, `header`, `names`, `quote`,
+                `decimal` and `date_format`. They are not saved with the model.
+
+        Returns:
+            A `Fitted` that shares this one's parameters.
+        """
+        for key in keys.keys() - set(READING_KEYS):
+            raise InputError(
+                f"{key} does not apply to a trained model; {', '.join(READING_KEYS)} do"
+            )
+        checked = convert(keys, DataConfig)
+        reading = self.reading | {key: getattr(checked, key) for key in keys}
+        return Fitted(self.record, self.custom, reading) if keys else self
+
     def save(self, path: StrPath) -> None:
         """Write one file that holds everything, atomically."""
         storage.write(self.record, path)
 
     def describe(self) -> list[tuple[str, str]]:
-        """What each column, and the task, were taken for."""
+        """The name and the inferred type of each column, and of the target."""
         return [*self.encoder.describe(), (self.target.column, self.target.describe())]
 
     def __repr__(self) -> str:
@@ -216,22 +239,52 @@ class Fitted:
     def __reduce__(self) -> Any:
         import cloudpickle  # a custom model is made of closures
 
-        return _unpickled, (self.record, cloudpickle.dumps(self.custom))
+        return _unpickled, (
+            storage.to_bytes(self.record),
+            cloudpickle.dumps(self.custom),
+            self.reading,
+        )
 
     def source(self, X: Any) -> Source:
         """`X` as a table or sparse rows."""
-        if not isinstance(X, str | os.PathLike):
-            return as_source(X)
-        return join_sources(list(self.sources(X, whole=True)))
+        return (
+            join_sources(list(self.sources(X, whole=True)))
+            if is_path(X)
+            else self.stated(as_source(X))
+        )
 
-    def sources(
-        self, X: Any, reading: Reading | None = None, whole: bool = False
-    ) -> Iterator[Source]:
-        """`X` in parts that fit in memory. A file is read as the training file was."""
-        if not isinstance(X, str | os.PathLike):
-            return iter([as_source(X)])
-        options = reading or self.config.data
-        return (part for file in files(X) for part in reread(self.record, file, options, whole))
+    def sources(self, X: Any, whole: bool = False) -> Iterator[Source]:
+        """Every row of `X`, in parts that fit in memory. A file is read as in training."""
+        parts = read_parts(X, *self._file_options, whole) if is_path(X) else [as_source(X)]
+        return map(self.stated, parts)
+
+    def example_sources(self, X: Any, whole: bool = False) -> Iterator[Source]:
+        """As `sources`, without a file's empty rows and totals."""
+        if not is_path(X):
+            return self.sources(X)
+        reading, expected = self._file_options
+        return map(self.stated, example_parts(X, reading, lambda: expected, whole))
+
+    def stated(self, source: Source) -> Source:
+        """With the decimal mark and date format that `with_reading` was given."""
+        if not (self.reading and isinstance(source, Table)):
+            return source
+        return source.stating(self.reading.get("decimal"), self.reading.get("date_format"))
+
+    @cached_property
+    def _file_options(self) -> tuple[DataConfig, Expected]:
+        """A file without a header has the training file's columns, with or without the target."""
+        encoder, data, width = self.encoder, self.config.data, self.record.headerless
+        if not isinstance(encoder, TableEncoder):
+            encoding = self.reading.get("encoding", data.encoding)
+            return DataConfig(encoding=encoding), Expected(buckets=encoder.buckets)
+        if data.names and data.header is False:  # a row that holds those names is still a header
+            data = msgspec.structs.replace(data, header=None)
+        optional = [self.target.column, str(data.weight)]
+        expected = Expected(
+            encoder.needed, optional, positions(width) if width else None, literal=True
+        )
+        return msgspec.structs.replace(data, **self.reading), expected
 
     def examples(self, source: Source) -> Examples:
         """The rows of `source` with their own targets, and weights if it has them."""
@@ -301,8 +354,10 @@ class Fitted:
         return Scorer(self.params, model=self.model, executor=executor, threads=train.threads)
 
 
-def _unpickled(record: Record, custom: bytes) -> Fitted:
-    return Fitted(record, pickle.loads(custom))
+def _unpickled(stored: bytes | Record, custom: bytes, reading: Any = None) -> Fitted:
+    """Pickles name this function. Those of release 0.2.0 hold a record, and later ones a file."""
+    record = storage.from_bytes(stored) if isinstance(stored, bytes) else stored
+    return Fitted(record, pickle.loads(custom), reading)
 
 
 def _normalized(params: Any, x: Rows, scores: np.ndarray) -> np.ndarray:

@@ -17,12 +17,14 @@ from fmjax.config import Reading
 from fmjax.data.catalogue import id_parts, pair_lists
 from fmjax.data.categories import Category, spans
 from fmjax.data.encoder import TableEncoder
-from fmjax.data.frames import as_column, as_table, to_array, to_frame
-from fmjax.data.sources import read
 from fmjax.data.sparse import Encoded
-from fmjax.data.table import Column, Table
-from fmjax.data.values import INTEGER
 from fmjax.errors import InputError
+from fmjax.files import StrPath
+from fmjax.io.cells import INTEGER
+from fmjax.io.frames import as_column, as_table, to_array, to_frame
+from fmjax.io.layout import Expected
+from fmjax.io.sources import read
+from fmjax.io.table import Column, Source, Table
 from fmjax.machine import available_cores
 from fmjax.rows import Rows
 
@@ -297,12 +299,12 @@ class Recommender:
             if str(name) not in self.context + self._encoder.through(self.user):
                 raise InputError(f"{name} is not among the model's context columns, {self.context}")
             rows[str(name)] = lambda v=value: Column("", [v], np.zeros(len(table), np.int32))
-        return table.extended(rows)
+        return self._model.stated(table.extended(rows))
 
     def _positions(self, items: Table, column: Column) -> np.ndarray:
         levels = items[self.item].tokens()
         texts = levels.spread(np.array(levels.values, object)).tolist()
-        finder = Category(self.item, texts, caseless=self._part.caseless)
+        finder = msgspec.structs.replace(self._part, levels=texts, rare=False)
         return finder.encode(Table([self.item], len(column), lambda _: column))[0]
 
     def _ids(self, items: Table) -> Any:
@@ -318,18 +320,26 @@ class Recommender:
     def _catalogue_ids(self) -> Any:
         return self._ids(self.catalogue)
 
+    def read(self, path: StrPath, column: str) -> Source:
+        """A file of ids or of queries. It need not be laid out as the training file was."""
+        keys = {k: v for k, v in self._model.reading.items() if k in Reading.__struct_fields__}
+        reading = Reading(**{"encoding": self._model.config.data.encoding} | keys)
+        found = read(path, reading, Expected([column]))
+        numbered = getattr(id_parts(self._encoder).get(column), "integer", False)
+        is_list = isinstance(found, Table) and len(found.names) == 1 and column not in found
+        if is_list and not numbered and reading.header is None:  # its first word is an id
+            found = read(path, msgspec.structs.replace(reading, header=False), Expected())
+        return self.table_of(found, column) if isinstance(found, Table) else found
+
     def table_of(self, given: Any, column: str) -> Table:
         """From a frame, a path, one id, or a list of ids."""
         if isinstance(given, os.PathLike):
-            reading = Reading(encoding=self._model.config.data.encoding)
-            path, given = given, read(given, reading, [column], None)
-            numbered = getattr(id_parts(self._encoder).get(column), "integer", False)
-            if len(getattr(given, "names", "")) == 1 and column not in given and not numbered:
-                headless = msgspec.structs.replace(reading, header=False)  # its first word is an id
-                given = read(path, headless, (), None)
+            if not isinstance(table := self.read(given, column), Table):
+                raise InputError(f"{given} is sparse text, and not a table with a column {column}")
+            return table
         listed = isinstance(given, list) and given and isinstance(given[0], Mapping)
         if listed or isinstance(given, Table | Mapping) or hasattr(given, "columns"):
-            table = as_table(given)
+            table = self._model.stated(as_table(given))
             if len(table.names) == 1 and (table.positional or table.text):
                 return table.renamed([column])
             if len(table.names) == 2 and table.positional and column == self.user:

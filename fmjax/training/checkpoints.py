@@ -13,10 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from fmjax.data.rules import RULES
 from fmjax.errors import InputError, Interrupted
 from fmjax.io.manifest import CHECKPOINTS, Manifest
 
-VERSION = 1
+VERSION = 2  # 1 has no `rules`
 PARTIAL = ".partial"  # the folder in which a checkpoint is written
 Saved = tuple[dict[str, Any], dict[str, Any]]  # JSON, and pytrees of arrays by name
 
@@ -27,6 +28,7 @@ class Checkpoints:
     Attributes:
         identity: the settings and the data's hash, which a resumed run must share.
         outer: plain values that the layers around the loop keep here; they are saved with it.
+        rules: those by which the run inferred its schema; see `fmjax.data.rules`.
     """
 
     def __init__(self, run: Path, identity: Callable[[], dict[str, Any]], seconds: float) -> None:
@@ -34,6 +36,7 @@ class Checkpoints:
         self._manifest = Manifest(run.absolute())
         self.identity = cache(identity)
         self.seconds = seconds
+        self.rules = RULES
         self.outer: dict[str, Any] = {}
         self._saved: Saved | None = None
         self._last, self._interrupted = time.monotonic(), False
@@ -48,10 +51,11 @@ class Checkpoints:
             record = json.loads(np.asarray(arrays.pop("record")).tobytes())
         except Exception as error:  # orbax and its storage raise many kinds
             raise InputError(f"{path} is damaged: {_first_line(error)}") from None
-        if record["version"] != VERSION:
+        if record["version"] not in range(1, VERSION + 1):
             raise InputError(f"{path} has format version {record['version']}; upgrade fmjax")
         check_same(record["identity"], self.identity(), self.folder.parent)
         trees = {n: [np.asarray(t[str(i)]) for i in range(len(t))] for n, t in arrays.items()}
+        self.rules = record.get("rules", 1)
         self.outer, self._saved = record["outer"], (record["position"], trees)
         return True
 
@@ -110,7 +114,10 @@ class Checkpoints:
         if jax.process_index():
             return None
         record = {"version": VERSION, "identity": self.identity(), "position": position}
-        text = json.dumps(record | {"outer": self.outer}, default=lambda array: array.tolist())
+        text = json.dumps(
+            record | {"outer": self.outer, "rules": self.rules},
+            default=lambda array: array.tolist(),
+        )
         arrays: dict[str, Any] = {"record": np.frombuffer(text.encode(), np.uint8)}
         for name, tree in trees.items():
             if leaves := jax.tree.leaves(tree):
@@ -153,6 +160,15 @@ def check_same(then: dict[str, Any], now: dict[str, Any], run: Path) -> None:
     now = json.loads(json.dumps(now))
     if changed := [key for key in then | now if then.get(key) != now.get(key)]:
         raise InputError(f"{run} cannot be resumed: {', '.join(changed)} changed since it began")
+
+
+def check_shapes(saved: list[Any], like: Any) -> None:
+    """Raise InputError unless a checkpoint's arrays have the shapes of the pytree `like`."""
+    if list(map(np.shape, saved)) != list(map(np.shape, jax.tree.leaves(like))):
+        raise InputError(
+            "the checkpoint does not fit the features that the data now gives; finish the run with "
+            "the release that began it, or start again with --overwrite"
+        )
 
 
 def _agreed(flags: list[bool]) -> list[bool]:

@@ -66,8 +66,9 @@ class Descender:
         self, data: Dataset, validation: Dataset | None, epochs: int | None = None
     ) -> tuple[Result, Progress]:
         """With `epochs`, this repeats that many of the first run, with the same penalties."""
-        s, data = self.settings, self._reweighted(data)
-        feed = OnDisk(self.problem.shards) if self.problem.shards else InMemory(data)
+        s, shards, mean = self.settings, self.problem.shards, self._small_mean_weight()
+        data = data._replace(weight=data.weight / mean) if mean < 1 else data
+        feed = OnDisk(shards.reweighted(1 / mean)) if shards else InMemory(data)
         counts, rows = feed.counts(), feed.rows
         copies = len(counts) // self.problem.features  # more than one for folds
         self.groups = np.tile(self.problem.groups, copies)
@@ -155,17 +156,12 @@ class Descender:
         if epoch.number < len(self.schedule):
             epoch.set_l2(penalty.per_feature(self.model, self.schedule[epoch.number], self.groups))
 
-    def _reweighted(self, data: Dataset) -> Dataset:
+    def _small_mean_weight(self) -> Any:
         """Weights count rows. If they average under 1, the automatic penalty would drown them."""
-        given = self.problem.everything.weight
-        if (
-            given is None
-            or self.problem.shards
-            or self.settings.l2 != "auto"
-            or (mean := given.mean()) >= 1
-        ):
-            return data
-        return data._replace(weight=data.weight / mean)
+        given, shards = self.problem.everything.weight, self.problem.shards
+        if given is None or self.settings.l2 != "auto":
+            return 1
+        return min(shards.weight / sum(shards.sizes) if shards else given.mean(), 1)
 
     def _init(self, features: int) -> Tree:
         fields = len(self.problem.encoder.columns)

@@ -16,7 +16,7 @@ from fmjax.executors.choice import Trainer
 from fmjax.models.interface import Tree
 from fmjax.solvers.descent import State
 from fmjax.tasks import HIGHER_IS_BETTER
-from fmjax.training.checkpoints import Checkpoints
+from fmjax.training.checkpoints import Checkpoints, check_shapes
 from fmjax.training.feeds import Feed
 from fmjax.training.progress import progress_bar
 
@@ -213,6 +213,7 @@ class Loop:
 
     def _resume(self, position: dict[str, Any], leaves: dict[str, list[Any]]) -> None:
         self.at, like = Position(**position), self.trainer.export()
+        check_shapes(leaves["state"][: len(jax.tree.leaves(like.params))], like.params)
         states = jax.tree.structure(like)
         params = jax.tree.structure(like.params)
         del like

@@ -13,14 +13,18 @@ from fmjax.data.catalogue import Catalogue
 from fmjax.data.crosses import with_crosses
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.encoding import Encoder, as_sparse, encode
-from fmjax.data.examples import Examples, assign_folds, held_out
+from fmjax.data.examples import Examples
 from fmjax.data.relational import implicit_sides
+from fmjax.data.rules import RULES
+from fmjax.data.schema import infer_schema
 from fmjax.data.shards import Shards
-from fmjax.data.sides import Side
-from fmjax.data.sparse import Sparse, SparseEncoder
+from fmjax.data.sides import Side, unmatched_only
+from fmjax.data.sparse import SparseEncoder
+from fmjax.data.splits import assign_folds, held_out
 from fmjax.data.target import Target
 from fmjax.errors import InputError
 from fmjax.fitted.model import Fitted
+from fmjax.io.table import Sparse
 from fmjax.machine import check_fits
 from fmjax.rows import Dataset, entry_count
 from fmjax.training.folds import FOLDS
@@ -117,36 +121,36 @@ def prepare(
     start: Fitted | None = None,
     update: bool = False,
     standardise: bool = True,
+    rules: int = RULES,
 ) -> Problem:
-    """Fit the encoder and the target on `train` alone, or grow those of `start`, and encode.
+    """Infer the schema from `train` alone, or grow that of `start`, and encode.
 
     Args:
         update: these are some rows of a stream, so none is held out.
         standardise: a regression's target. A loss of the user's own gets it as it is.
+        rules: see `fmjax.data.rules`.
     """
     source, data, origin = train.x, config.data, None
     encoder: Encoder
     sweeps = config.train.solver != "optax"
     if data.split == "random" and data.split_column is not None:
         raise InputError("data.split_column needs data.split = 'time' or 'group'")
-    if isinstance(source, Sparse):
-        check_fits(source.rows.features, 1, source.largest_id)
     if start is None:
-        target = target or Target.fit(train.y, data.task, train.weight, data.decimal)
-        if not standardise:
-            target = msgspec.structs.replace(target, offset=0.0, scale=1.0)
         if data.implicit if isinstance(source, Sparse) else data.groups:
             raise InputError("data.implicit is for tables, and data.groups for sparse input")
-        if isinstance(source, Sparse):
-            encoder = SparseEncoder.fit(source)
-        else:
+        if not isinstance(source, Sparse):
             sides = [*sides, *implicit_sides(source, data.implicit)]
-            encoder = TableEncoder.fit(source, data, sides, update)
-            if config.train.solver == "gibbs":  # drawn from the prior, they serve unseen values
-                encoder = encoder.with_stand_ins()
+        encoder, target = infer_schema(
+            lambda: [train], data, sides=sides, target=target, keep_all=update, rules=rules
+        )
+        if not standardise:
+            target = msgspec.structs.replace(target, offset=0.0, scale=1.0)
+        if config.train.solver == "gibbs" and isinstance(encoder, TableEncoder):
+            encoder = encoder.with_stand_ins()  # drawn from the prior, they serve unseen values
     elif isinstance(start.encoder, SparseEncoder):
-        target = start.target
-        encoder, origin = start.encoder.grown(as_sparse(source))
+        target, rows = start.target, as_sparse(source)
+        check_fits(rows.rows.features, 1, rows.largest_id)
+        encoder, origin = start.encoder.grown(rows)
     elif isinstance(source, Sparse):
         raise InputError(f"{source.source} is sparse, but the model was trained on a table")
     else:
@@ -172,7 +176,7 @@ def prepare(
             and data.validation_fraction is None
         ):
             folds = assign_folds(source, FOLDS, data, classes)
-    unmatched = {name: count for name, count in unseen.items() if name.endswith("(side table)")}
+    unmatched = unmatched_only(unseen)
     catalogue = Catalogue.of(encoder, source, data, start and start.record.catalogue)
     parts = everything, mask, given, unmatched, folds, origin
     return Problem(encoder, target, *parts, catalogue=catalogue)

@@ -6,8 +6,10 @@ from functools import partial
 import numpy as np
 
 from fmjax.config import Config, changed
-from fmjax.data.examples import Examples, held_out
+from fmjax.data.examples import Examples
+from fmjax.data.rules import RULES
 from fmjax.data.sides import Side
+from fmjax.data.splits import held_out
 from fmjax.errors import InputError
 from fmjax.fitted.record import Progress
 from fmjax.metrics import RANKING
@@ -73,7 +75,9 @@ def _fit(
     stop: int | None = None,
 ) -> Fit:
     s = config.train
-    problem = RankProblem(train, validation, config, sides)
+    problem = RankProblem(
+        train, validation, config, sides, checkpoints.rules if checkpoints else RULES
+    )
     plain = len(problem.encoder.parts) == 2
     if s.loss == "als" and not plain:
         raise InputError("the loss als takes no features or context; use softmax or bpr")

@@ -14,12 +14,13 @@ from fmjax.data.encoder import TableEncoder
 from fmjax.data.examples import Examples
 from fmjax.data.interactions import feature_sides, key_columns
 from fmjax.data.relational import implicit_sides
+from fmjax.data.schema import infer_encoder
 from fmjax.data.sides import Side
-from fmjax.data.table import Table
 from fmjax.data.target import Target
 from fmjax.errors import InputError
 from fmjax.fitted.model import Fitted, to_arrays, without_paths
 from fmjax.fitted.record import Progress, Record
+from fmjax.io.table import Table
 from fmjax.machine import check_fits
 from fmjax.models import catalog
 from fmjax.models.interface import Tree
@@ -34,11 +35,16 @@ class RankProblem:
     """
 
     def __init__(
-        self, train: Examples, validation: Examples | None, config: Config, sides: Sequence[Side]
+        self,
+        train: Examples,
+        validation: Examples | None,
+        config: Config,
+        sides: Sequence[Side],
+        rules: int,
     ) -> None:
         assert isinstance(train.x, Table)
         self.table, self.validation, self.config = train.x, validation, config
-        self.encoder, self.catalogue = _encoder(self.table, config, sides)
+        self.encoder, self.catalogue = _encoder(self.table, config, sides, rules)
         features, rank = self.encoder.features, config.model.rank
         check_fits(features, rank, lambda: f"there are {features:,} features")
         key = jax.random.key(config.train.seed)
@@ -69,7 +75,9 @@ class RankProblem:
         return self.model(params).evaluate_parts([self.validation])
 
 
-def _encoder(table: Table, config: Config, sides: Sequence[Side]) -> tuple[TableEncoder, Catalogue]:
+def _encoder(
+    table: Table, config: Config, sides: Sequence[Side], rules: int
+) -> tuple[TableEncoder, Catalogue]:
     data = config.data
     user, item = key_columns(table, config.data)
     sides = [*sides, *implicit_sides(table, data.implicit)]
@@ -99,7 +107,7 @@ def _encoder(table: Table, config: Config, sides: Sequence[Side]) -> tuple[Table
         data, categorical=(user, item, *data.categorical), user=user, item=item
     )
     chosen = replace(table.select(used), positional=False)
-    encoder = TableEncoder.fit(chosen, options, sides)
+    encoder = infer_encoder(chosen, options, sides, rules)
     ignored = {name: "not named as context" for name in table.names if name not in spoken_for}
     encoder.dropped |= ignored
     catalogue = Catalogue.of(encoder, chosen, options)

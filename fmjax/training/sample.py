@@ -11,12 +11,12 @@ from scipy.special import logit, ndtri
 from fmjax.blocks import Blocked, Collapsed
 from fmjax.config import Config
 from fmjax.data.groups import read_groups
-from fmjax.data.table import Column
 from fmjax.errors import DivergenceError, InputError
 from fmjax.executors.scoring import Scorer
 from fmjax.executors.sweeps import MAX_CLASSES, HostData, sweep_data
 from fmjax.fitted.posterior import class_probabilities
 from fmjax.fitted.record import Posterior
+from fmjax.io.table import Column
 from fmjax.machine import check_fits
 from fmjax.models import fm
 from fmjax.models.forms import Params
@@ -26,7 +26,7 @@ from fmjax.solvers.gibbs import SweepState, als_solver, gibbs_solver
 from fmjax.solvers.stages import SweepData
 from fmjax.training import penalty
 from fmjax.training.chains import diagnostics, one_hot_groups, recentred
-from fmjax.training.checkpoints import Checkpoints
+from fmjax.training.checkpoints import Checkpoints, check_shapes
 from fmjax.training.problem import Problem
 from fmjax.training.progress import progress_bar
 
@@ -195,6 +195,7 @@ class _Tally:
         return {"history": self.history}, {"state": state, "tally": self.arrays}
 
     def resume(self, position: dict[str, Any], leaves: dict[str, list[Any]]) -> SweepState:
+        check_shapes(leaves["tally"], self.arrays)
         self.history = position["history"]
         for array, saved in zip(jax.tree.leaves(self.arrays), leaves["tally"], strict=True):
             array[...] = saved

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fmjax.data.table import FEW, Column, Place, Table, arrow_parts, positions, row_number
-from fmjax.data.values import LISTS
 from fmjax.errors import InputError
+from fmjax.io.cells import LISTS
+from fmjax.io.table import FEW, Column, Table, positions
 
 
 def as_table(x: Any) -> Table:
@@ -17,38 +17,29 @@ def as_table(x: Any) -> Table:
     if isinstance(x, np.ndarray):
         return _from_array(x)
     if isinstance(x, Mapping):
-        if x and all(isinstance(v, LISTS) or hasattr(v, "to_numpy") for v in x.values()):
-            return _from_columns(x)
-        x = [x]
+        if x and all(isinstance(v, LISTS) or _is_series(v) for v in x.values()):
+            return _from_columns(list(x), list(x.values()))
+        cells = list(x.values())
+        return Table(list(map(str, x)), 1, lambda i: Column("", [cells[i]]))
     if isinstance(x, list) and x and all(isinstance(row, Mapping) for row in x):
         return _from_dicts(x)
-    if hasattr(x, "column_names"):
-        return from_arrow(x)
     if hasattr(x, "iloc") and x.ndim == 2:
-        names = [str(name) for name in x.columns]
-        positional = names == positions(len(names))
-        series = [column for _, column in x.items()]
-        table = Table(
-            names, len(x), lambda i: as_column(series[i], names[i]), positional=positional
-        )
-        table.categorical = [
-            n for n, t in zip(names, series, strict=True) if t.dtype.name == "category"
-        ]
+        table = _from_columns(x.columns, [column for _, column in x.items()])
+        table.rows = len(x)
+        table.positional = table.labelled = table.names == positions(len(table.names))
         return table
+    if hasattr(x, "column_names"):
+        from fmjax.io.arrow import from_arrow
+
+        return from_arrow(x)
     if hasattr(x, "get_columns"):
-        return _from_columns({series.name: series for series in x.get_columns()})
+        return _from_columns(x.columns, x.get_columns())
     try:
         array = np.asarray(x)
-        return _from_array(np.array(x, object) if array.dtype.kind in "US" else array)
+        numeric = array.dtype.kind not in "US" and not _rounds_integers(x, array)
+        return _from_array(array if numeric else np.array(x, object))
     except ValueError as error:
         raise InputError(f"the rows are not a table: {error}") from None
-
-
-def from_arrow(table: Any, source: str = "the data", place: Place = row_number) -> Table:
-    def load(i: int) -> Column:
-        return Column("", *arrow_parts(table.column(i)), place)
-
-    return Table(table.column_names, table.num_rows, load, source)
 
 
 def as_column(x: Any, name: str = "") -> Column:
@@ -58,9 +49,14 @@ def as_column(x: Any, name: str = "") -> Column:
     if hasattr(x, "to_arrow") or hasattr(x, "to_pylist"):
         import pyarrow as pa
 
-        column = Column(name, *arrow_parts(pa.chunked_array(x) if hasattr(x, "to_arrow") else x))
-        return column if column.codes is None else _without_unused(column)
+        from fmjax.io.arrow import arrow_column
+
+        column = arrow_column(pa.chunked_array(x) if hasattr(x, "to_arrow") else x)
+        column.name = name
+        return column
     dtype = getattr(x, "dtype", None)
+    if getattr(x, "ndim", 1) > 1:  # a vector in each row
+        return Column(name, list(np.asarray(x)))
     if isinstance(dtype, np.dtype) and dtype.kind in "iuf":
         return Column(name, np.asarray(x, np.float32 if dtype == np.float16 else None))
     if isinstance(dtype, np.dtype) and dtype.kind == "m":
@@ -69,12 +65,15 @@ def as_column(x: Any, name: str = "") -> Column:
         raise InputError("Complex data not supported")
     if len(x) <= FEW:
         return Column(name, list(x))
+    if dtype is None and set(map(type, x)) - {type(None)} == {float}:
+        return Column(name, np.array(x, np.float64))
     import pandas as pd
 
     try:
         cells = pd.Series(x, dtype=object) if dtype is None else x
         # An index of the values would take longer to make than a short column takes to code.
-        codes, values = pd.factorize(cells if isinstance(dtype, np.dtype | None) else cells.array)
+        plain = isinstance(dtype, np.dtype | None)
+        codes, values = pd.factorize(cells if plain else getattr(cells, "array", cells))
     except (TypeError, NotImplementedError):  # lists cannot be hashed
         return Column(name, list(x))
     distinct = list(values) if values.dtype.kind == "M" else values.tolist()
@@ -84,8 +83,19 @@ def as_column(x: Any, name: str = "") -> Column:
     return Column(name, distinct, codes)
 
 
-def _without_unused(column: Column) -> Column:
-    return column if column.counts().all() else column.take(np.arange(len(column)))
+def _is_series(x: Any) -> bool:
+    return hasattr(x, "to_numpy") and hasattr(x, "__len__")
+
+
+def _is_categorical(x: Any) -> bool:
+    """Whether a pandas, polars or Arrow series has a categorical type."""
+    kind = x.dtype if hasattr(x, "dtype") else getattr(x, "type", None)
+    return type(kind).__name__ in ("CategoricalDtype", "Categorical", "Enum", "DictionaryType")
+
+
+def _rounds_integers(rows: Any, array: np.ndarray) -> bool:
+    """Whether long integers in a list of rows lost digits on becoming an array of floats."""
+    return isinstance(rows, list) and array.dtype.kind == "f" and bool((abs(array) > 2**53).any())
 
 
 def _from_array(x: np.ndarray) -> Table:
@@ -100,11 +110,13 @@ def _from_array(x: np.ndarray) -> Table:
     return table
 
 
-def _from_columns(columns: Mapping[Any, Any]) -> Table:
-    values = list(columns.values())
-    if len(lengths := {len(v) for v in values}) > 1:
+def _from_columns(labels: Any, columns: list[Any]) -> Table:
+    names = list(map(str, labels))
+    if len(lengths := set(map(len, columns))) > 1:
         raise InputError(f"the columns have different lengths: {sorted(lengths)}")
-    return Table(list(map(str, columns)), max(lengths, default=0), lambda i: as_column(values[i]))
+    categorical = [n for n, column in zip(names, columns, strict=True) if _is_categorical(column)]
+    rows = max(lengths, default=0)
+    return Table(names, rows, lambda i: as_column(columns[i]), categorical=categorical)
 
 
 def _from_dicts(rows: list[Mapping[Any, Any]]) -> Table:

@@ -5,7 +5,7 @@ from typing import Any
 import numba
 import numpy as np
 
-TAB, NEWLINE, RETURN, SPACE, HASH, PLUS, MINUS, DOT, ZERO, COLON = b"\t\n\r #+-.0:"
+TAB, NEWLINE, RETURN, SPACE, HASH, PLUS, COMMA, MINUS, DOT, ZERO, COLON = b"\t\n\r #+,-.0:"
 E, Q, Q_I, Q_D = b"eqid"
 OK, BAD_LABEL, BAD_ID, NEGATIVE_ID, BAD_VALUE, INFINITE = range(6)
 ID_LIMIT = 2**31 - 1  # stands for every id from here up
@@ -35,7 +35,7 @@ def _integer(text: Any, at: Any) -> Any:
 
 @_inline
 def _ends_token(byte: Any) -> Any:
-    return byte <= SPACE or byte == HASH
+    return byte <= SPACE or byte in (HASH, COMMA)
 
 
 @_plain
@@ -117,7 +117,7 @@ def _scan(
                 labels[rows], starts[rows + 1] = label, entries
                 rows, label, started = rows + 1, np.nan, False
             at += U(1)
-        elif text[at] in (SPACE, TAB, 0x1A):
+        elif text[at] in (SPACE, TAB, COMMA, 0x1A):
             at += U(1)
         elif text[at] == HASH:
             while text[at] != NEWLINE and text[at] != RETURN:

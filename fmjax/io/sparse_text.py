@@ -1,4 +1,7 @@
-"""libsvm, libFM and libffm files: `label id:value …` or `label field:id:value …`."""
+"""libsvm, libFM and libffm files: `label id:value …` or `label field:id:value …`.
+
+Spaces, tabs or, as xLearn allows, commas separate the entries.
+"""
 
 import re
 from collections import deque
@@ -6,20 +9,21 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fmjax.data.sparse import Sparse
-from fmjax.data.streams import open_bytes, open_text
-from fmjax.data.table import Column
 from fmjax.errors import InputError
+from fmjax.io.locations import DataFile
+from fmjax.io.streams import open_bytes, open_text
+from fmjax.io.table import Column, Sparse
 from fmjax.machine import available_cores
 from fmjax.rows import MAX_FEATURES, Rows
 
 BLOCK = 2**21  # bytes scanned at a time
 _ENTRY = re.compile(r"(?:\S+\s+)?(?:qid:\S+\s+)?-?\d+:[^\s,;|:]+(?::[^\s,;|:]+)?(?:\s|$)")
+_WITH_COMMAS = re.compile(r"(?:[-+\d.eE]+, *)?\d+:[-+\d.:eE]+(?:, *\d+:[-+\d.:eE]+)*,?")
+_CLOCK_TIMES = re.compile(r"(?:[-+\d.]+,)?(?:\d\d?:\d\d(?::\d\d)?,?)+")
 _CAUSES = [
     "",
     "is not a number, as a label must be",
@@ -41,28 +45,36 @@ class Piece(NamedTuple):
 
 
 def looks_sparse(head: list[str]) -> bool:
-    """Most lines that hold more than a label hold `id:value`, and no other separator."""
+    """Most lines that hold more than a label hold `id:value`, and are not the rows of a table."""
     if not any(":" in line for line in head):
         return False
     lines = [line.partition("#")[0].strip() for line in head]
     full = [line for line in lines if re.search(r"[\s,;|:]", line)]
-    sparse = [line for line in full if _ENTRY.match(line) and not re.search(r"[,;|]", line)]
-    header = bool(full) and ":" not in full[0] and "\t" in full[0]  # above a column of times
-    return 2 * len(sparse) >= max(len(full), 1) and not header
+    if not full or (":" not in full[0] and re.search(r"[\t,]", full[0])):
+        return False  # a header, above a column of times
+    if all(map(_CLOCK_TIMES.fullmatch, full)):
+        return False
+
+    def is_sparse(line: str) -> bool:
+        if "," in line:
+            return bool(_WITH_COMMAS.fullmatch(line))
+        return bool(_ENTRY.match(line)) and not re.search(r"[;|]", line)
+
+    return 2 * sum(map(is_sparse, full)) >= len(full)
 
 
-def read_sparse(path: Path, buckets: int | None, cells: int | None) -> Iterator[Sparse]:
+def read_sparse(file: DataFile, buckets: int | None, cells: int | None) -> Iterator[Sparse]:
     """In parts of about `cells` entries. Ids are as written, or hashed into `buckets`."""
     pieces, first = list[Piece](), 0
-    for piece in _pieces(path, buckets):
+    for piece in _pieces(file, buckets):
         if cells and sum(len(p.ids) + len(p.labels) for p in pieces) >= cells:
-            yield (part := _assembled(path, pieces, buckets, first))
+            yield (part := _assembled(file, pieces, buckets, first))
             first += len(part)
         pieces.append(piece)
-    yield _assembled(path, pieces, buckets, first)
+    yield _assembled(file, pieces, buckets, first)
 
 
-def _assembled(path: Path, pieces: list[Piece], buckets: int | None, first: int) -> Sparse:
+def _assembled(file: DataFile, pieces: list[Piece], buckets: int | None, first: int) -> Sparse:
     labels, lengths, ids = (np.concatenate([p[i] for p in pieces]) for i in range(3))
     values = fields = None
     if any(p.values is not None for p in pieces):
@@ -77,67 +89,68 @@ def _assembled(path: Path, pieces: list[Piece], buckets: int | None, first: int)
         np.minimum(ids, MAX_FEATURES - 1, out=ids)
     elif any(p.fields is not None for p in pieces):
         if any(p.fields is None and len(p.ids) for p in pieces):
-            raise InputError(f"{path} mixes id:value with field:id:value")
+            raise InputError(f"{file.name} mixes id:value with field:id:value")
         fields = np.zeros(features, np.int32)
         for piece in reversed(pieces):  # an id keeps the first field that it is seen in
             if piece.fields is not None:
                 fields[piece.ids[::-1]] = piece.fields[::-1]
     pieces.clear()
     rows = replace(Rows.from_ragged(ids, values, starts, features=features), fields=fields)
-    label = Column("label", labels, None, lambda row: _place(path, first + row))
-    return Sparse(rows, label, str(path), fixed_width=False, buckets=buckets)
+    label = Column("label", labels, None, lambda row: _place(file, first + row))
+    return Sparse(rows, label, file.name, fixed_width=False, buckets=buckets)
 
 
-def _pieces(path: Path, buckets: int | None) -> Iterator[Piece]:
+def _pieces(file: DataFile, buckets: int | None) -> Iterator[Piece]:
     threads = available_cores()
     with ThreadPoolExecutor(threads) as pool:
         waiting: deque[Any] = deque()
-        for offset, block in _blocks(path):
-            waiting.append(pool.submit(_scan, path, offset, block, buckets or 0))
+        for offset, block in _blocks(file):
+            waiting.append(pool.submit(_scan, file, offset, block, buckets or 0))
             if len(waiting) > 2 * threads:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
 
 
-def _blocks(path: Path) -> Iterator[tuple[int, bytearray]]:
+def _blocks(file: DataFile) -> Iterator[tuple[int, bytearray]]:
     """(offset, whole lines). The scanner relies on the newline at the end."""
-    with open_bytes(path) as file:
-        file.seek(3 * (file.read(3) == b"\xef\xbb\xbf"))
+    with open_bytes(file) as stream:
+        offset = 0
         while True:
-            offset, block = file.tell(), bytearray(BLOCK + 2**14)
-            size = file.readinto(memoryview(block)[:BLOCK])
-            block[size:] = file.readline() + b"\n"
+            block = bytearray(BLOCK + 2**14)
+            size = stream.readinto(memoryview(block)[:BLOCK])
+            block[size:] = stream.readline() + b"\n"
             yield offset, block
+            offset += len(block) - 1
             if size < BLOCK:
                 return
 
 
-def _scan(path: Path, offset: int, block: bytearray, buckets: int) -> Piece:
+def _scan(file: DataFile, offset: int, block: bytearray, buckets: int) -> Piece:
     from fmjax.kernels.compiler import numba_function
 
     if len(block) >= 2**31:
-        raise InputError(f"{path} has a line of more than 2 GB")
+        raise InputError(f"{file.name} has a line of more than 2 GB")
     text = np.frombuffer(block, np.uint8).ctypes
     out = np.zeros(6, np.int64)
-    numba_function("fmjax.data.scanner", "counter", 3)(text, len(block), out.ctypes)
+    numba_function("fmjax.io.scanner", "counter", 3)(text, len(block), out.ctypes)
     lines, room = out[:2].tolist()
     labels = np.empty(lines)
     starts = np.empty(lines + 1, np.int64)
     ids, values, fields = (np.empty(room, kind) for kind in (np.int32, np.float32, np.int32))
     arrays = (array.ctypes for array in (labels, starts, ids, values, fields, out))
-    numba_function("fmjax.data.scanner", "scanner", 9)(text, len(block), buckets, *arrays)
+    numba_function("fmjax.io.scanner", "scanner", 9)(text, len(block), buckets, *arrays)
     status, at, rows, entries, with_field, not_one = out.tolist()
     if status:
-        with open_bytes(path) as file:
+        with open_bytes(file) as stream:
             before = sum(
-                file.read(min(BLOCK, offset - done)).count(b"\n")
+                stream.read(min(BLOCK, offset - done)).count(b"\n")
                 for done in range(0, offset, BLOCK)
             )
         line = before + len((block[:at] + b".").splitlines())
         token = (block[at : at + 60].split() or [block[at : at + 1]])[0].decode(errors="replace")
-        raise InputError(f"{path}:{line}: {token!r} {_CAUSES[status]}")
+        raise InputError(f"{file.name}:{line}: {token!r} {_CAUSES[status]}")
     if 0 < with_field < entries:
-        raise InputError(f"{path} mixes id:value with field:id:value")
+        raise InputError(f"{file.name} mixes id:value with field:id:value")
     return Piece(
         labels[:rows],
         np.diff(starts[: rows + 1]),
@@ -147,7 +160,7 @@ def _scan(path: Path, offset: int, block: bytearray, buckets: int) -> Piece:
     )
 
 
-def _place(path: Path, row: int) -> str:
-    with open_text(path, "latin-1") as text:
+def _place(file: DataFile, row: int) -> str:
+    with open_text(file, "latin-1") as text:
         lines = (n for n, line in enumerate(text, 1) if line.partition("#")[0].strip())
-        return f"{path}:{next(islice(lines, row, None), 0)}"
+        return f"{file.name}:{next(islice(lines, row, None), 0)}"

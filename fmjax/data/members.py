@@ -1,0 +1,53 @@
+"""The members of a cell that holds several values: a list, delimited text, or free text."""
+
+import re
+from typing import Any
+
+from fmjax.io.cells import LISTS, READ_AS_NAN, token, tokens
+
+_ELEMENT = r"'[^']*'|-?\d+(?:\.\d*)?"
+_NUMPY_ARRAY = re.compile(rf"\s*(?:(?:{_ELEMENT})\s+){{2,}}")
+_LISTED = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]*))\s*(?:,|$)""")
+# Chinese and Japanese have no spaces, so each of their characters is a word. The ranges after \w
+# are the combining marks of Latin, Indic and Thai scripts.
+_IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_IDEOGRAPHS}]|(?:[^\W{_IDEOGRAPHS}]|[\u0300-\u036f\u0900-\u0e4e])+")
+
+
+def is_bracketed(text: str, rules: int) -> bool:
+    """Whether text is enclosed as Python prints a list, or also a tuple or a set."""
+    return text[:1] + text[-1:] in (("[]", "()", "{}") if rules > 1 else ("[]",))
+
+
+def members(value: Any, delimiter: str, rules: int) -> list[str]:
+    """The distinct tokens of a multi-valued cell, in order."""
+    parts: Any = value
+    if not isinstance(value, LISTS):
+        text = token(value)
+        if rules > 1 and (text in READ_AS_NAN or text == "set()"):
+            return []
+        parts = _listed(text[1:-1], rules) if is_bracketed(text, rules) else text.split(delimiter)
+    return sorted(set(tokens(list(parts))) - {""})
+
+
+def words(value: Any) -> list[str]:
+    """The distinct words of free text, without letter case or punctuation."""
+    text = " ".join(tokens(list(value))) if isinstance(value, LISTS) else token(value)
+    if text in READ_AS_NAN:
+        return []
+    pattern = re.compile(r"\w+") if text.isascii() else _WORD
+    return list(dict.fromkeys(pattern.findall(text.casefold())))
+
+
+def _listed(inside: str, rules: int) -> list[str]:
+    """From what stands between the brackets of a Python list or a NumPy array."""
+    if _NUMPY_ARRAY.fullmatch(inside + " "):
+        found = re.findall(_ELEMENT, inside)
+        return [part.strip(" '\"") if part[0] == "'" else part.removesuffix(".") for part in found]
+    if rules == 1:
+        return [part.strip(" '\"") for part in inside.split(",")]
+    unwrapped = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", inside)  # a list of NumPy scalars
+    return [
+        single or double or ("" if bare.strip() in ("None", "nan", "null") else bare)
+        for single, double, bare in _LISTED.findall(unwrapped)
+    ]

@@ -1,0 +1,99 @@
+"""A column of fixed-length vectors, such as embeddings, as one dense field."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from fmjax.data.numbers import CLIP
+from fmjax.io.cells import LISTS, is_missing
+from fmjax.io.table import Column
+
+# Σx² of a row's vector, at most. Each entry has unit variance up to this length, and less beyond,
+# so that a long embedding does not drown the other fields.
+MAX_ENERGY = 8.0
+_BETWEEN = str.maketrans("[](){},;|", " " * 9)
+_NUMPY_SCALAR = re.compile(r"np\.float\d+")
+
+
+class Vector(msgspec.Struct, tag="vector", dict=True, eq=False):
+    """A feature for each entry, with the value (x − centre) / scale; 0 if x is missing.
+
+    Attributes:
+        missing: one more feature marks the rows that have no vector, as training had some.
+    """
+
+    column: str
+    centre: list[float]
+    scale: list[float]
+    missing: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.centre) + self.missing
+
+    def names(self) -> list[str]:
+        entries = [f"{self.column}[{i}]" for i in range(len(self.centre))]
+        return entries + [f"{self.column}=(missing)"] * self.missing
+
+    def describe(self) -> str:
+        return f"vector of {len(self.centre):,} numbers"
+
+    def encode(self, column: Column, out: np.ndarray) -> None:
+        """Write the values into `out`, which is [rows, size]."""
+        centre, scale, bound = self._arrays
+        vectors = read_vectors(column, len(centre))
+        unknown = np.isnan(vectors)
+        scaled = np.clip((vectors - centre) / scale, -bound, bound).astype(np.float32, copy=False)
+        scaled[unknown] = 0
+        out[:, : len(centre)] = column.spread(scaled)
+        if self.missing:
+            out[:, -1] = column.spread(unknown.all(1))
+
+    @cached_property
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, float]:
+        return np.array(self.centre), np.array(self.scale), CLIP / damping(len(self.centre))
+
+
+def damping(length: int) -> float:
+    """What each standardised entry is further divided by."""
+    return max(length / MAX_ENERGY, 1) ** 0.5
+
+
+def as_vector(cell: Any) -> np.ndarray | None:
+    """The numbers of a list, or of text such as `[0.1, 0.2]` or `0.1 0.2`; else None."""
+    if isinstance(cell, np.ndarray) and cell.dtype.kind == "f" and cell.ndim == 1:
+        return cell
+    if isinstance(cell, str):
+        text = _NUMPY_SCALAR.sub("", cell) if "np." in cell else cell
+        cell = text.translate(_BETWEEN).replace("None", "nan").replace("null", "nan").split()
+    if not isinstance(cell, LISTS) or isinstance(cell, set | frozenset):
+        return None
+    try:
+        vector = np.array(["nan" if entry == "" else entry for entry in cell], np.float64)
+    except (TypeError, ValueError):
+        return None
+    return vector if vector.ndim == 1 else None
+
+
+def read_vectors(column: Column, length: int) -> np.ndarray:
+    """[distinct values, length] floats, with NaN for what is missing."""
+    if ("vectors", length) not in column.cache:
+        cells = column.values if isinstance(column.values, list) else column.values.tolist()
+        vectors, absent = [], np.full(length, np.nan, np.float32)
+        for at, cell in enumerate(cells):
+            vector = as_vector(cell)
+            if vector is None or len(vector) != length:
+                if not (is_missing(cell) or (vector is not None and not len(vector))):
+                    raise column.error(at, f"is not a vector of {length:,} numbers")
+                vector = absent
+            vectors.append(vector)
+        matrix = np.array(vectors).reshape(-1, length)
+        if (infinite := np.isinf(matrix).any(1)).any():
+            raise column.error(infinite.argmax(), "holds an infinity")
+        column.cache["vectors", length] = matrix
+    return column.cache["vectors", length]
