@@ -18,7 +18,7 @@ from fmjax.errors import InputError
 from fmjax.experiment import folders, printing
 from fmjax.experiment.settings import full_key, load_config, parse_overrides
 from fmjax.files import atomic, cache_folder
-from fmjax.fitted.explaining import Explanation
+from fmjax.fitted.explain import Explanation
 from fmjax.fitted.model import Fitted
 from fmjax.io.concatenate import join_sources
 from fmjax.io.locations import STDIN
@@ -280,7 +280,7 @@ def import_command(args: Namespace) -> None:
 
 
 def export_command(args: Namespace) -> None:
-    from fmjax.fitted.exchange import torchfm_field_sizes
+    from fmjax.fitted.export import torchfm_field_sizes
 
     _check_new([args.output, args.features], args.overwrite, args.model)
     output_format(args.features)

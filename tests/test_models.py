@@ -13,7 +13,7 @@ from planted import FEATURES, clicks, dense, field_rows, ragged_rows
 
 import fmjax
 from fmjax.data.crosses import with_crosses
-from fmjax.models.catalog import MODELS
+from fmjax.models.registry import MODELS
 
 TRAIN, TEST = clicks(2000), clicks(500, seed=1)
 FIELDS, RANK = 6, 3

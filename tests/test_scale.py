@@ -22,7 +22,7 @@ from fmjax.experiment import streaming
 from fmjax.fitted import evaluation
 from fmjax.io import delimited, sources, sparse_text, writers
 from fmjax.rows import Dataset
-from fmjax.solvers.descent import Descent
+from fmjax.solvers.sgd import Sgd
 
 FRAME = clicks(3001).drop(columns="rating")
 FIT = "fit train.csv --target clicked stream=true epochs=3"
@@ -117,15 +117,15 @@ def test_four_devices_match_one_when_nothing_divides_evenly(shard, ragged, rng):
 @four_devices
 @pytest.mark.parametrize("shard", [False, True])
 def test_nothing_of_the_vocabularys_size_crosses_between_devices(shard, rng):
-    rows, descent = (
+    rows, sgd = (
         field_rows(rng, 8, dims=[20_000, 20_000]),
-        Descent(optax.adagrad(0.1), fmjax.losses.squared),
+        Sgd(optax.adagrad(0.1), fmjax.losses.squared),
     )
     data, state = (
         Dataset(rows, np.zeros(8, np.float32)),
-        descent.init(random_params(rng, 40_000, 2)),
+        sgd.init(random_params(rng, 40_000, 2)),
     )
-    trainer = make_trainer(descent, state, data, 8, "xla", None, 4, shard)[0]
+    trainer = make_trainer(sgd, state, data, 8, "xla", None, 4, shard)[0]
     assert trainer._state.params.v.addressable_data(0).shape == (10_000 if shard else 40_000, 2)
     text = (
         trainer.steps.lower(trainer._state, _batches(data, np.arange(8)[None], 2), 1)

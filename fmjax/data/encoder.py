@@ -87,13 +87,13 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         own = [name for name in self.columns if name not in of_sides]
         return list(dict.fromkeys(own + [side.key for side in self.sides]))
 
-    def stand_ins(self) -> np.ndarray:
+    def oov_mask(self) -> np.ndarray:
         """[features]: those that stand for unseen values."""
         found = np.zeros(self.features, bool)
         found[[offset for offset, part in self._singles if part.rare]] = True
         return found
 
-    def with_stand_ins(self) -> TableEncoder:
+    def with_oov_buckets(self) -> TableEncoder:
         """With a rare bucket for each category, even one that no row will train."""
         plain = {id(p) for _, p in self._singles if p.part != "exact" and not p.buckets}
         parts = [msgspec.structs.replace(p, rare=True) if id(p) in plain else p for p in self.parts]

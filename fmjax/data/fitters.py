@@ -20,7 +20,7 @@ MIN_REPEATS_FOR_CODES, MIN_REPEATS_FOR_EXACT = 3, 5  # rows for each whole numbe
 MIN_FILL_OF_IDS = 0.8  # of the integers between the least and the greatest
 
 
-class Rows(NamedTuple):
+class ColumnPart(NamedTuple):
     """One part of a column.
 
     Attributes:
@@ -34,7 +34,7 @@ class Rows(NamedTuple):
 
 
 class Fitter(Protocol):
-    def add(self, rows: Rows) -> None: ...
+    def add(self, rows: ColumnPart) -> None: ...
 
     def parts(self, binned: bool) -> list[Part]:
         """The column's encoders. With `binned`, a number gets its curve."""
@@ -53,7 +53,7 @@ class CategoryFitter:
         buckets = self._config.hash_buckets or np.inf
         return self.part.part in ("", "words") and len(self.counts) > buckets
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: ColumnPart) -> None:
         if self.hashes and len(self.counts) > MAX_VALUES:
             return
         counts = self.part.count(rows.column)
@@ -83,7 +83,7 @@ class DateFitter:
             for part in dict.fromkeys(config.date_parts)
         ]
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: ColumnPart) -> None:
         for fitter in self._fitters:
             fitter.add(rows)
 
@@ -103,7 +103,7 @@ class NumberFitter:
         self._extremes: list[float] = []
         self._missing = False
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: ColumnPart) -> None:
         numbers = read_numbers(rows.column, self._number.format)
         unknown = np.isnan(numbers)
         self._missing |= bool(unknown.any())
@@ -133,7 +133,7 @@ class WholeNumberFitter(NumberFitter):
         self._identity = CategoryFitter(identity, config)
         self._config, self._names_a_key = config, names_a_key
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: ColumnPart) -> None:
         super().add(rows)
         self._identity.add(rows)
 
@@ -181,7 +181,7 @@ class VectorFitter:
         self._origin: np.ndarray | None = None  # near the mean, so that the squares stay small
         self._sums = np.zeros((3, length))  # of 1, x and x² over the entries that are not missing
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: ColumnPart) -> None:
         vectors, counts = read_vectors(rows.column, self._length), rows.column.counts()
         for first in range(0, len(vectors), 1024):
             block, weights = vectors[first : first + 1024], counts[first : first + 1024]

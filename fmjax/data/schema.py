@@ -17,7 +17,7 @@ from fmjax.data.column_types import Facts, declared_kinds, fitter_for, kind_of_f
 from fmjax.data.encoder import TableEncoder, in_id_order
 from fmjax.data.encoding import Encoder
 from fmjax.data.examples import Examples
-from fmjax.data.fitters import Fitter, Rows
+from fmjax.data.fitters import ColumnPart, Fitter
 from fmjax.data.rules import RULES, BadValue
 from fmjax.data.sides import Side, joined
 from fmjax.data.sparse import SparseEncoder
@@ -166,7 +166,7 @@ class _TableInference:
             sampled = np.flatnonzero(chances < wanted / self._rows)
         whole = joined(table, self._sides)[0]
         for name, fitter in self._fitters.items():
-            fitter.add(Rows(whole[name], sampled, table.text or name in self._homes))
+            fitter.add(ColumnPart(whole[name], sampled, table.text or name in self._homes))
 
     def encoder(self) -> TableEncoder:
         config, fitters = self._config, self._fitters.values()

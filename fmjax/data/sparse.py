@@ -66,7 +66,7 @@ class SparseEncoder(msgspec.Struct, tag="sparse", dict=True, eq=False):
             return ["features"]
         return [f"field {i}" for i in range(self.fields.max() + 1)]
 
-    def stand_ins(self) -> np.ndarray:
+    def oov_mask(self) -> np.ndarray:
         """[features]: those that stand for unseen values."""
         return np.zeros(self.features, bool)
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from fmjax.data.interactions import interactions
 from fmjax.errors import InputError
-from fmjax.estimators.shell import Shell, checked, sides_of
+from fmjax.estimators.base import BaseFM, checked, sides_of
 from fmjax.fitted.ranking_evaluation import evaluate_ranking
 from fmjax.training.rank import fit_ranker
 
 
 @dataclass(eq=False, repr=False)
-class FMRanker(Shell):
+class FMRanker(BaseFM):
     """A factorization machine that ranks items, from a table of interactions.
 
     The parameters are keys of the config; docs/recommending.md explains them. A column that none of

@@ -13,19 +13,19 @@ from sklearn.utils.multiclass import check_classification_targets
 from fmjax.data.examples import Examples
 from fmjax.data.target import Target
 from fmjax.errors import InputError
-from fmjax.estimators.shell import CODE, TABLES, Shell, checked, sides_of
+from fmjax.estimators.base import CODE, TABLES, BaseFM, checked, sides_of
 from fmjax.files import StrPath
 from fmjax.fitted.loading import load
 from fmjax.fitted.model import Fitted
 from fmjax.io.frames import as_column
 from fmjax.io.table import Sparse, Table
-from fmjax.training.fit import fit
+from fmjax.training.driver import fit
 from fmjax.training.problem import prepare
 from fmjax.training.progress import print_problem
 
 
 @dataclass(eq=False, repr=False)
-class _Estimator(Shell):
+class _Estimator(BaseFM):
     """The parameters are the config's keys, and docs/config.md describes them. These differ:
 
     Args:

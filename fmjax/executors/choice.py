@@ -12,7 +12,7 @@ from fmjax.executors.xla import XlaTrainer
 from fmjax.machine import accelerator, available_cores
 from fmjax.models.interface import Model, Tree, split
 from fmjax.rows import Dataset, Rows
-from fmjax.solvers.descent import Descent, State
+from fmjax.solvers.sgd import Sgd, State
 
 Executor = Literal["auto", "fused", "xla"]
 # The parameters that an epoch's rows touch. For fewer, the CPU kernels finish before an accelerator
@@ -52,7 +52,7 @@ class Trainer(Protocol):
 
 
 def make_trainer(
-    descent: Descent,
+    sgd: Sgd,
     state: State,
     data: Dataset,
     batch_size: int,
@@ -66,25 +66,25 @@ def make_trainer(
 
     `rows` is the length of an epoch, if `data` is only a sample of it.
     """
-    check_fields(descent.model, data.x)
+    check_fields(sgd.model, data.x)
     if (count := device_count(devices, shard_tables)) > 1:
         if executor == "fused":
             raise InputError("the fused executor uses threads, not several devices")
         from fmjax.executors.mesh import MeshTrainer
 
         tables = "sharded by row" if shard_tables else "whole on each"
-        mesh = MeshTrainer(descent, state, data, batch_size, count, shard_tables)
+        mesh = MeshTrainer(sgd, state, data, batch_size, count, shard_tables)
         return mesh, "xla", f"{count} devices, with the tables {tables}"
     try:
-        check_fusable(descent.model, executor)
+        check_fusable(sgd.model, executor)
         if not isinstance(data.x, Rows):
             raise Unsupported("dense input trains through matrix products")
-        work = _work(descent.model, state.params, data.x) * (rows or len(data.x))
+        work = _work(sgd.model, state.params, data.x) * (rows or len(data.x))
         if executor == "auto" and accelerator() and work >= ACCELERATED_WORK:
             raise Unsupported(f"the device is a {accelerator()}")
         from fmjax.executors.fused import FusedTrainer
 
-        fused = FusedTrainer(descent, state, data, batch_size, threads or available_cores())
+        fused = FusedTrainer(sgd, state, data, batch_size, threads or available_cores())
         reason = f"row updates on {fused.threads} thread{'s' * (fused.threads > 1)}"
         if executor == "auto" and accelerator():
             reason += f", as the data is too small to gain from the {accelerator()}"
@@ -93,9 +93,9 @@ def make_trainer(
         if executor == "fused":
             raise InputError(f"the fused executor cannot run this: {obstacle}") from None
         reason = str(obstacle)
-    if isinstance(data.x, Rows) and (coupling := descent.analyse(state.params).obstacle):
+    if isinstance(data.x, Rows) and (coupling := sgd.analyse(state.params).obstacle):
         reason = ", and ".join(dict.fromkeys([reason, coupling])) + "; every row is updated"
-    return XlaTrainer(descent, state, batch_size), "xla", reason
+    return XlaTrainer(sgd, state, batch_size), "xla", reason
 
 
 def device_count(devices: int | str | None, shard_tables: bool) -> int:

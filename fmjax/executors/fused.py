@@ -19,7 +19,7 @@ from fmjax.kernels.skeleton import Arithmetic
 from fmjax.kernels.step import FusedStep
 from fmjax.models.interface import Model, Tree, join, map_marked, split
 from fmjax.rows import Dataset, Rows
-from fmjax.solvers.descent import Descent, State
+from fmjax.solvers.sgd import Sgd, State
 
 
 class Packing:
@@ -59,11 +59,11 @@ def _stack(*scalars: Any) -> Array:
     return jnp.concatenate([jnp.asarray(x, jnp.float32)[None] for x in scalars])
 
 
-def arithmetic(descent: Descent, by_row: State, packing: Packing) -> Arithmetic:
+def arithmetic(sgd: Sgd, by_row: State, packing: Packing) -> Arithmetic:
     """The step of `descent`, on a `State` split into one feature's row and the shared rest."""
     term, head = packing.pool
 
-    def pull(shared: State, sums: list[Array], slope: Array, weight: Array) -> Any:
+    def vjp(shared: State, sums: list[Array], slope: Array, weight: Array) -> Any:
         of_shared, of_sums = jax.vjp(head, shared.params, packing.unpack(sums))[1](slope)
         return of_shared, packing.pack(weight, of_sums)  # the count's slot sums the weights
 
@@ -71,14 +71,14 @@ def arithmetic(descent: Descent, by_row: State, packing: Packing) -> Arithmetic:
         # The optimiser sees tables of one row, in case it looks at the number of axes.
         state = map_marked(lambda a: a[None], by_row, join(by_row, shared, row))
         grad_rows = jax.tree.map(lambda g: g[None], grad_row)
-        new = descent.update(state, grad_shared, grad_rows, weight)
+        new = sgd.update(state, grad_shared, grad_rows, weight)
         return split(by_row, map_marked(lambda a: a[0], by_row, new))
 
     def update_row(
         shared: State, row: State, of_terms: list[Array], of_blocks: Any = None
     ) -> State:
         [grad_row] = jax.vjp(term, row.params)[1](packing.unpack(of_terms))
-        if pairs := descent.model.pairs:
+        if pairs := sgd.model.pairs:
             grad_row[pairs.table] = of_blocks
         return update(shared, row, shared.params, grad_row, of_terms[0][0])[1]
 
@@ -86,11 +86,11 @@ def arithmetic(descent: Descent, by_row: State, packing: Packing) -> Arithmetic:
         term=lambda row: packing.term(row.params),
         powers=packing.powers,
         head=lambda shared, sums: head(shared.params, packing.unpack(sums)),
-        loss=descent.loss_and_slope,
-        pull=pull,
+        loss=sgd.loss_and_dloss,
+        vjp=vjp,
         update_row=update_row,
         update_shared=lambda shared, row, grad: update(shared, row, grad, row.params, 0.0)[0],
-        pairs=_pair_arithmetic(descent.model, lambda row: row.params),
+        pairs=_pair_arithmetic(sgd.model, lambda row: row.params),
     )
 
 
@@ -102,7 +102,7 @@ def _pair_arithmetic(model: Model, params_of: Callable[[Any], Tree]) -> PairArit
     return PairArithmetic(lambda row: params_of(row)[name], value, slope)
 
 
-class Plan(NamedTuple):
+class FusedPlan(NamedTuple):
     """A step cut up for the kernels, and those that have been built for it."""
 
     by_row: State
@@ -111,33 +111,31 @@ class Plan(NamedTuple):
 
 
 @lru_cache(maxsize=32)
-def _plan(descent: Descent, structure: Any, shapes: tuple[Any, ...]) -> Plan:
+def _plan(sgd: Sgd, structure: Any, shapes: tuple[Any, ...]) -> FusedPlan:
     params = jax.tree.unflatten(structure, shapes)
-    analysis = descent.analyse(params)
+    analysis = sgd.analyse(params)
     if analysis.obstacle:
         raise Unsupported(analysis.obstacle)
-    if descent.gradient != "autodiff":
+    if sgd.gradient != "autodiff":
         raise Unsupported("the gradient is by hand")
-    by_row = descent.by_row(analysis.row_state)
-    row = one_row(split(descent.model.tables, params)[1])
-    return Plan(by_row, arithmetic(descent, by_row, Packing(descent.model, row)), {})
+    by_row = sgd.by_row(analysis.row_state)
+    row = one_row(split(sgd.model.tables, params)[1])
+    return FusedPlan(by_row, arithmetic(sgd, by_row, Packing(sgd.model, row)), {})
 
 
 class FusedTrainer:
     """Trains in buffers of its own; the state is copied only in and out."""
 
     def __init__(
-        self, descent: Descent, state: State, data: Dataset, batch_size: int, threads: int
+        self, sgd: Sgd, state: State, data: Dataset, batch_size: int, threads: int
     ) -> None:
-        self._model = descent.model
+        self._model = sgd.model
         small = map_marked(lambda a: np.asarray(a)[:1], self._model.tables, state.params)
         leaves, structure = jax.tree.flatten(small)
         shapes = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves)
-        by_row, f, kernels = _plan(descent, structure, shapes)
+        by_row, f, kernels = _plan(sgd, structure, shapes)
         if state.opt_state is None:
-            state = state._replace(
-                opt_state=descent.initial_on_host(state.params, by_row.opt_state)
-            )
+            state = state._replace(opt_state=sgd.initial_on_host(state.params, by_row.opt_state))
         shared, rows = split(by_row, state._replace(owner=np.int32(0)))
         self._step = FusedStep(f, kernels, shared, one_row(rows), data.x, batch_size, threads)
         self._step.set_data(*data)

@@ -37,7 +37,7 @@ def default_l2(matrix: Any) -> float:
     return min(float(norms[0] * norms[1] / matrix.sum()) / 16, MAX_L2)
 
 
-class Side:
+class Half:
     """The users' or the items' half of the problem. `usual` is the counts of those in training."""
 
     def __init__(

@@ -19,7 +19,7 @@ from fmjax.errors import InputError
 from fmjax.executors.xla import STEPS, in_batches, repeat, xla_scores
 from fmjax.models.interface import Model, Tree, map_marked
 from fmjax.rows import Batch, Dataset, Rows
-from fmjax.solvers.descent import Descent, Exchange, State
+from fmjax.solvers.sgd import Exchange, Sgd, State
 
 AXIS = "devices"
 SCORED_ROWS = 4096  # at a time, with sharded tables
@@ -65,27 +65,25 @@ class MeshTrainer:
 
     def __init__(
         self,
-        descent: Descent,
+        sgd: Sgd,
         state: State,
         data: Dataset,
         batch_size: int,
         count: int,
         shard: bool,
     ) -> None:
-        self._model, self._batch_size, self._shard = descent.model, batch_size, shard
-        self._features = descent.model.features(state.params)
+        self._model, self._batch_size, self._shard = sgd.model, batch_size, shard
+        self._features = sgd.model.features(state.params)
         self._mesh = Mesh(np.array(jax.devices()[:count]), (AXIS,))
         self._count = count
-        analysis = descent.analyse(state.params)
+        analysis = sgd.analyse(state.params)
         if shard and (analysis.obstacle or not isinstance(data.x, Rows)):
             raise InputError(
                 f"sharding needs row updates: {analysis.obstacle or 'the input is dense'}"
             )
-        marks = descent.by_row(analysis.row_state)._replace(owner=True) if shard else None
+        marks = sgd.by_row(analysis.row_state)._replace(owner=True) if shard else None
         if state.opt_state is None:
-            state = state._replace(
-                opt_state=descent.initial_on_host(state.params, analysis.row_state)
-            )
+            state = state._replace(opt_state=sgd.initial_on_host(state.params, analysis.row_state))
         state = state._replace(owner=np.zeros(self._features, np.int32))
         self._marks: Any = marks or jax.tree.map(lambda _: False, state)
         specs = jax.tree.map(lambda m: PartitionSpec(AXIS) if m else PartitionSpec(), self._marks)
@@ -95,7 +93,7 @@ class MeshTrainer:
 
         def steps(state: State, batches: Batch, count: Array) -> tuple[State, Array]:
             def step(state: State, i: Array) -> tuple[State, Array]:
-                return descent.step(state, jax.tree.map(lambda a: a[i], batches), exchange)
+                return sgd.step(state, jax.tree.map(lambda a: a[i], batches), exchange)
 
             return repeat(step, state, count)
 

@@ -11,8 +11,8 @@ from jax import Array
 from fmjax.arrays import pad
 from fmjax.executors.xla import STEPS, XlaTrainer, in_batches, repeat
 from fmjax.rows import Batch, Dataset, Rows
-from fmjax.solvers.descent import State
-from fmjax.solvers.ranking import RankingDescent
+from fmjax.solvers.ranking import RankingSgd
+from fmjax.solvers.sgd import State
 
 TOUCH = 1e-20  # the weight of a negative: its rows are updated, but pay no penalty
 
@@ -22,7 +22,7 @@ class RankingTrainer(XlaTrainer):
 
     def __init__(
         self,
-        descent: RankingDescent,
+        sgd: RankingSgd,
         state: State,
         batch_size: int,
         items: Rows,
@@ -31,7 +31,7 @@ class RankingTrainer(XlaTrainer):
         corrects: bool,
     ) -> None:
         """`count` negatives are drawn with `chances`. If it `corrects`, they stand for all."""
-        super().__init__(descent, state, batch_size)
+        super().__init__(sgd, state, batch_size)
         self._count = min(count, len(items))
         self._all = count >= len(items)
         self._totals = np.cumsum(chances / chances.sum())
@@ -53,14 +53,14 @@ class RankingTrainer(XlaTrainer):
                 np.indices(spread.shape)[1] if self._all else self._totals[:-1].searchsorted(spread)
             )
             arrays = self._data, self._items, pad(rows, STEPS), drawn.astype(np.int32)
-            self._state, loss = _steps(self._descent, self._state, *arrays, len(rows))
+            self._state, loss = _steps(self._sgd, self._state, *arrays, len(rows))
             losses.append((loss, len(rows)))
         return np.concatenate([np.asarray(loss)[:count] for loss, count in losses])
 
 
-@partial(jax.jit, static_argnames="descent", donate_argnames="state")
+@partial(jax.jit, static_argnames="sgd", donate_argnames="state")
 def _steps(
-    descent: Any, state: State, data: Any, items: Any, rows: Array, drawn: Array, count: int
+    sgd: Any, state: State, data: Any, items: Any, rows: Array, drawn: Array, count: int
 ) -> Any:
     ids, values, taken, weight = data
     item_ids, item_values, shift = items
@@ -79,6 +79,6 @@ def _steps(
                 jnp.full(len(others), TOUCH),
             ),
         ]
-        return descent.step(state, blocks)
+        return sgd.step(state, blocks)
 
     return repeat(step, state, count)

@@ -14,21 +14,21 @@ from fmjax.arrays import bucket, pad
 from fmjax.errors import InputError
 from fmjax.models.interface import Model, Tree
 from fmjax.rows import Batch, Dataset, Rows
-from fmjax.solvers.descent import Descent, State, complete
+from fmjax.solvers.sgd import Sgd, State, complete
 
 STEPS = 64  # in one call at most
 SCORED_ENTRIES = 2**19  # in one call at most
 
 
 class XlaTrainer:
-    """Runs `Descent.step` in a loop on the device, with the state donated."""
+    """Runs `Sgd.step` in a loop on the device, with the state donated."""
 
-    def __init__(self, descent: Descent, state: State, batch_size: int) -> None:
-        self._descent, self._batch_size = descent, batch_size
+    def __init__(self, sgd: Sgd, state: State, batch_size: int) -> None:
+        self._sgd, self._batch_size = sgd, batch_size
         params = _copy(state.params)
         opt_state = state.opt_state
-        opt_state = descent.optimizer.init(params) if opt_state is None else opt_state
-        owner = np.zeros(descent.model.features(params), np.int32)
+        opt_state = sgd.optimizer.init(params) if opt_state is None else opt_state
+        owner = np.zeros(sgd.model.features(params), np.int32)
         self._state = State(params, *_copy((opt_state, state.penalty, owner)))
         self._source: Dataset | None = None
         self._uploads = 0
@@ -60,19 +60,19 @@ class XlaTrainer:
                 rows = [pad(each[first : first + STEPS], STEPS) for each in steps.values()]
                 count = min(length - first, STEPS)
                 self._state, loss = _steps(
-                    self._descent, self._state, self._data, rows, count, tuple(steps)
+                    self._sgd, self._state, self._data, rows, count, tuple(steps)
                 )
                 losses.append((loss, count))
         return np.concatenate([np.asarray(loss)[:count] for loss, count in losses])
 
     def score(self, x: Any) -> np.ndarray:
-        return xla_scores(self._descent.model, self._state.params, x)
+        return xla_scores(self._sgd.model, self._state.params, x)
 
     def params(self) -> Tree:
         return _copy(self._state.params)
 
     def gather(self, ids: np.ndarray) -> Tree:
-        return _gather(self._descent.model, self._state.params, ids)
+        return _gather(self._sgd.model, self._state.params, ids)
 
     def set_penalty(self, penalty: Tree) -> None:
         self._state = self._state._replace(penalty=_copy(penalty))
@@ -128,13 +128,13 @@ def repeat(
     return jax.lax.fori_loop(0, count, body, (state, jnp.zeros(STEPS, jnp.float32)))
 
 
-@partial(jax.jit, static_argnames=("descent", "widths"), donate_argnames="state")
+@partial(jax.jit, static_argnames=("sgd", "widths"), donate_argnames="state")
 def _steps(
-    descent: Descent, state: State, data: Any, rows: list[Array], count: int, widths: tuple[int]
+    sgd: Sgd, state: State, data: Any, rows: list[Array], count: int, widths: tuple[int]
 ) -> tuple[State, Array]:
     def step(state: State, i: Array) -> tuple[State, Array]:
         pairs = zip(rows, widths, strict=True)
-        return descent.step(state, [_take(data, at[i], width) for at, width in pairs])
+        return sgd.step(state, [_take(data, at[i], width) for at, width in pairs])
 
     return repeat(step, state, count)
 

@@ -25,7 +25,7 @@ from fmjax.fitted.model import Fitted
 from fmjax.rows import Dataset
 from fmjax.training.checkpoints import Checkpoints
 from fmjax.training.custom import Custom
-from fmjax.training.fit import fit
+from fmjax.training.driver import fit
 from fmjax.training.problem import Problem, prepare
 from fmjax.training.rank import fit_ranker
 

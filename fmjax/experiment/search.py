@@ -10,7 +10,7 @@ import numpy as np
 from fmjax.config import Config, Settings, SweepConfig, convert
 from fmjax.errors import InputError
 from fmjax.experiment.settings import full_key, load_config
-from fmjax.models.catalog import MODELS
+from fmjax.models.registry import MODELS
 
 MAX_TRIALS = 100_000
 

@@ -25,16 +25,16 @@ from fmjax.executors.scoring import Scorer
 from fmjax.files import StrPath
 from fmjax.fitted import storage
 from fmjax.fitted.evaluation import Tally
-from fmjax.fitted.explaining import Explanation
-from fmjax.fitted.folding import fold_in
+from fmjax.fitted.explain import Explanation
+from fmjax.fitted.fold_in import fold_in
 from fmjax.fitted.ranking_evaluation import evaluate_ranking
-from fmjax.fitted.recommending import Recommender
+from fmjax.fitted.recommend import Recommender
 from fmjax.fitted.record import Arrays, Record
 from fmjax.io.concatenate import join_sources
 from fmjax.io.layout import Expected
 from fmjax.io.sources import as_source, is_path, read_parts
 from fmjax.io.table import Source, Sparse, Table, positions
-from fmjax.models import catalog
+from fmjax.models import registry
 from fmjax.models.fm import FM
 from fmjax.models.forms import Params
 from fmjax.models.interface import Model, Tree, stacked
@@ -62,7 +62,7 @@ class Fitted:
     ) -> None:
         self.record, self.custom, self.reading = record, custom, reading or {}
         self.config, self.encoder, self.target = record.config, record.encoder, record.target
-        self.model = with_outputs(catalog.build(self.config.model, custom).current(), self.target)
+        self.model = with_outputs(registry.build(self.config.model, custom).current(), self.target)
         if record.posterior is not None:
             self.model = stacked(FM, record.posterior.noise.size)
         self._recommenders: dict[Any, Recommender] = {}

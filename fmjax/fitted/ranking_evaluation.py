@@ -7,7 +7,7 @@ import numpy as np
 from fmjax import metrics
 from fmjax.data.examples import Examples
 from fmjax.errors import InputError
-from fmjax.fitted.recommending import Recommender
+from fmjax.fitted.recommend import Recommender
 
 
 def evaluate_ranking(finder: Recommender, examples: Examples, k: int = 10) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Arithmetic(NamedTuple):
     powers: Callable[..., Any]  # (value) → the factor of each term
     head: Callable[..., Any]  # (shared, sums) → score
     loss: Callable[..., Any]  # (scores, ys, weights) → weighted losses, ∂scores
-    pull: Callable[..., Any]  # (shared, sums, ∂score, weight) → ∂shared, ∂sums
+    vjp: Callable[..., Any]  # (shared, sums, ∂score, weight) → ∂shared, ∂sums
     update_row: Callable[..., Any]  # (shared, row, ∂terms) → row
     update_shared: Callable[..., Any]  # (shared, any row, ∂shared) → shared
     pairs: PairArithmetic | None = None  # with these, `update_row` also takes ∂blocks
@@ -218,12 +218,12 @@ class Skeleton:
         with k.loop(0, slots) as slot:
             self.terms[slot] = zero
         loss = k.zeros(self.losses.columns)
-        like = k.apply(self.f.pull, shared, zero, k.zeros(self.scores.columns), loss)[0]
+        like = k.apply(self.f.vjp, shared, zero, k.zeros(self.scores.columns), loss)[0]
         totals = Variable(k, (k.zeros(like), loss))
         with k.loop(0, examples) as i:
             sums = self.partial[k.thread * self.max_examples + i]
             weight = self.batch_labels[i][1]
-            of_shared, of_sums = k.apply(self.f.pull, shared, sums, self.scores[i], weight)
+            of_shared, of_sums = k.apply(self.f.vjp, shared, sums, self.scores[i], weight)
             totals.set(k.add(totals.get(), (of_shared, self.example_losses[i])))
             with k.loop(
                 self.ends[i * self.own_parts], self.ends[(i + 1) * self.own_parts]

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from fmjax.models import linear
+from fmjax.models.initializers import FactorInit, linear_init
 from fmjax.models.interface import Model, Pairs, Tree, paired_score
-from fmjax.models.starts import Start, linear_start
 
 
-def init(key: Array, features: int, fields: int, rank: int, start: Start = Start()) -> Tree:
-    return linear_start(features) | {"v": start.factors(key, (features, fields, rank))}
+def init(
+    key: Array, features: int, fields: int, rank: int, start: FactorInit = FactorInit()
+) -> Tree:
+    return linear_init(features) | {"v": start.factors(key, (features, fields, rank))}
 
 
 _TABLES = {"w0": False, "w": True, "v": True}

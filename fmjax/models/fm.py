@@ -7,12 +7,14 @@ from jax import Array
 
 from fmjax.models.forms import Params
 from fmjax.models.gradients import grad_dense
+from fmjax.models.initializers import FactorInit, linear_init
 from fmjax.models.interface import Model, Pool, pooled_score
-from fmjax.models.starts import Start, linear_start
 
 
-def init(key: Array, features: int, fields: int, rank: int, start: Start = Start()) -> Params:
-    return Params(**linear_start(features), v=start.factors(key, (features, rank)))
+def init(
+    key: Array, features: int, fields: int, rank: int, start: FactorInit = FactorInit()
+) -> Params:
+    return Params(**linear_init(features), v=start.factors(key, (features, rank)))
 
 
 def term(row: Params) -> tuple[Any, ...]:

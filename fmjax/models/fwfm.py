@@ -8,14 +8,16 @@ import numpy as np
 from jax import Array
 
 from fmjax.models.forms import dot
+from fmjax.models.initializers import FactorInit, linear_init
 from fmjax.models.interface import Model, Tree, by_field
-from fmjax.models.starts import Start, linear_start
 
 
-def init(key: Array, features: int, fields: int, rank: int, start: Start = Start()) -> Tree:
+def init(
+    key: Array, features: int, fields: int, rank: int, start: FactorInit = FactorInit()
+) -> Tree:
     v = start.factors(key, (features, rank))
     r = np.ones((fields, fields), np.float32)
-    return linear_start(features) | {"v": v, "r": r}
+    return linear_init(features) | {"v": v, "r": r}
 
 
 def score(params: Tree, x: Array, fields: Array) -> Array:

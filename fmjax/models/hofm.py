@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fmjax.models.initializers import FactorInit, linear_init
 from fmjax.models.interface import Model, Pool, Tree, pooled_score
-from fmjax.models.starts import Start, linear_start
 
 # A product of three small numbers has almost no gradient, and a penalty holds it at zero. So the
 # higher orders start larger, and with less of a penalty.
@@ -36,8 +36,10 @@ def elementary(powers: list[Array], last: Array) -> Array:
 def hofm(order: int) -> Model:
     names = {t: "v" if t == 2 else f"v{t}" for t in range(2, order + 1)}
 
-    def init(key: Array, features: int, fields: int, rank: int, start: Start = Start()) -> Tree:
-        params = linear_start(features)
+    def init(
+        key: Array, features: int, fields: int, rank: int, start: FactorInit = FactorInit()
+    ) -> Tree:
+        params = linear_init(features)
         for t, name in names.items():
             own = start._replace(scale=start.scale * (HIGHER_SCALE if t > 2 else 1))
             params[name] = own.factors(jax.random.fold_in(key, t), (features, rank))

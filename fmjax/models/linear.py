@@ -2,12 +2,14 @@
 
 from jax import Array
 
+from fmjax.models.initializers import FactorInit, linear_init
 from fmjax.models.interface import Model, Pool, Tree, pooled_score
-from fmjax.models.starts import Start, linear_start
 
 
-def init(key: Array, features: int, fields: int, rank: int, start: Start = Start()) -> Tree:
-    return linear_start(features)
+def init(
+    key: Array, features: int, fields: int, rank: int, start: FactorInit = FactorInit()
+) -> Tree:
+    return linear_init(features)
 
 
 POOL = Pool(term=lambda row: (row["w"],), head=lambda shared, sums: shared["w0"] + sums[0])

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fmjax.models.initializers import FactorInit, linear_init
 from fmjax.models.interface import Model, Tree, by_field
 from fmjax.models.modules import Interaction
-from fmjax.models.starts import Start, linear_start
 
 
 class MLP(nn.Module):
@@ -83,10 +83,12 @@ def _model(module: nn.Module, inputs: Callable[..., Any], uses_fields: bool) -> 
 
     compiled = jax.jit(network, static_argnums=(1, 2))
 
-    def init(key: Array, features: int, fields: int, rank: int, start: Start = Start()) -> Tree:
+    def init(
+        key: Array, features: int, fields: int, rank: int, start: FactorInit = FactorInit()
+    ) -> Tree:
         v = start.factors(key, (features, rank))
         net = jax.device_get(compiled(key, fields, rank))
-        return linear_start(features) | {"v": v, "net": net}
+        return linear_init(features) | {"v": v, "net": net}
 
     def score(params: Tree, x: Array, fields: Array) -> Array:
         count = len(params["net"]["MLP_0"]["Dense_0"]["kernel"]) // params["v"].shape[1]

@@ -17,7 +17,7 @@ from jax import Array
 from fmjax.models.forms import dot
 from fmjax.models.interface import Tree, split
 from fmjax.rows import Batch
-from fmjax.solvers.descent import Descent, Exchange
+from fmjax.solvers.sgd import Exchange, Sgd
 
 
 def sampled_softmax(margins: Array, others: Array) -> Array:
@@ -33,7 +33,7 @@ def bpr(margins: Array, others: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class RankingDescent(Descent):
+class RankingSgd(Sgd):
     """`loss` is one of the above. The items' `y` is their numbers; that of the negatives is
     (their numbers, what to add to their scores)."""
 

@@ -14,7 +14,7 @@ from fmjax.arrays import all_finite
 from fmjax.errors import DivergenceError
 from fmjax.executors.choice import Trainer
 from fmjax.models.interface import Tree
-from fmjax.solvers.descent import State
+from fmjax.solvers.sgd import State
 from fmjax.tasks import HIGHER_IS_BETTER
 from fmjax.training.checkpoints import Checkpoints, check_shapes
 from fmjax.training.feeds import Feed

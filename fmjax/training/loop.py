@@ -15,8 +15,8 @@ from fmjax.losses import LOSSES, Loss
 from fmjax.machine import accelerator
 from fmjax.models.fm import FM
 from fmjax.models.interface import Model, Tree
-from fmjax.solvers.descent import Descent, Gradient, State, Updates
 from fmjax.solvers.optimizers import named_optimizer
+from fmjax.solvers.sgd import Gradient, Sgd, State, Updates
 from fmjax.tasks import TASKS, Task
 from fmjax.training.checkpoints import Checkpoints
 from fmjax.training.epochs import Epoch, Loop, Plan
@@ -142,11 +142,11 @@ def train(
     batch_size = int(min(batch_size or default_batch_size(feed.rows), feed.rows))
     counts = feed.counts() if counts is None else counts
     optimizer = named_optimizer("adagrad", 0.1) if optimizer is None else optimizer
-    descent = Descent(optimizer, loss or task.loss, model.current(), gradient, updates)
-    penalty = partial(descent.penalty, counts=counts)
+    sgd = Sgd(optimizer, loss or task.loss, model.current(), gradient, updates)
+    penalty = partial(sgd.penalty, counts=counts)
     start = State._make([jax.tree.map(_as_array, params), opt_state, penalty(l2), None])
     trainer, *choice = make_trainer(
-        descent, start, feed.sample, batch_size, executor, threads, devices, shard_tables, feed.rows
+        sgd, start, feed.sample, batch_size, executor, threads, devices, shard_tables, feed.rows
     )
     del params, opt_state, start
 
@@ -155,7 +155,7 @@ def train(
         score = trainer.score
         if mean is not None:
             kind: Executor = "xla" if executor == "xla" else "auto"
-            score = Scorer(mean, model=descent.model, executor=kind, threads=threads)
+            score = Scorer(mean, model=sgd.model, executor=kind, threads=threads)
         return task.evaluate(score(held_out.x), held_out.y, held_out.weight)
 
     stops = patience if early_stopping else None

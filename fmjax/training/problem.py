@@ -146,7 +146,7 @@ def prepare(
         if not standardise:
             target = msgspec.structs.replace(target, offset=0.0, scale=1.0)
         if config.train.solver == "gibbs" and isinstance(encoder, TableEncoder):
-            encoder = encoder.with_stand_ins()  # drawn from the prior, they serve unseen values
+            encoder = encoder.with_oov_buckets()  # drawn from the prior, they serve unseen values
     elif isinstance(start.encoder, SparseEncoder):
         target, rows = start.target, as_sparse(source)
         check_fits(rows.rows.features, 1, rows.largest_id)

@@ -15,9 +15,9 @@ from fmjax.fitted.record import Progress
 from fmjax.metrics import RANKING
 from fmjax.rows import Dataset
 from fmjax.training.checkpoints import Checkpoints
-from fmjax.training.fit import Fit, with_background
+from fmjax.training.driver import Fit, with_background
+from fmjax.training.fit_ranking import LOSSES, by_als, by_descent
 from fmjax.training.rank_problem import RankProblem
-from fmjax.training.rank_solvers import LOSSES, by_als, by_descent
 
 BACKGROUND_ROWS = 50_000
 _OPTAX_KEYS = "optimizer learning_rate schedule clip l1 batch_size negatives".split()

@@ -22,7 +22,7 @@ from fmjax.fitted.model import Fitted, to_arrays, without_paths
 from fmjax.fitted.record import Progress, Record
 from fmjax.io.table import Table
 from fmjax.machine import check_fits
-from fmjax.models import catalog
+from fmjax.models import registry
 from fmjax.models.interface import Tree
 
 
@@ -48,7 +48,7 @@ class RankProblem:
         features, rank = self.encoder.features, config.model.rank
         check_fits(features, rank, lambda: f"there are {features:,} features")
         key = jax.random.key(config.train.seed)
-        self.start = catalog.build(config.model).init(key, features, 0, rank)
+        self.start = registry.build(config.model).init(key, features, 0, rank)
         self.finder = self.model(self.start).recommender()
         self.taken = self.finder.positions(self.table)
         known = self.taken >= 0

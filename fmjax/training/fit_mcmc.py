@@ -20,11 +20,11 @@ from fmjax.io.table import Column
 from fmjax.machine import check_fits
 from fmjax.models import fm
 from fmjax.models.forms import Params
-from fmjax.models.starts import Start
+from fmjax.models.initializers import FactorInit
 from fmjax.rows import Dataset
 from fmjax.solvers.gibbs import SweepState, als_solver, gibbs_solver
 from fmjax.solvers.stages import SweepData
-from fmjax.training import penalty
+from fmjax.training import l2_tuning
 from fmjax.training.chains import diagnostics, one_hot_groups, recentred
 from fmjax.training.checkpoints import Checkpoints, check_shapes
 from fmjax.training.problem import Problem
@@ -96,7 +96,9 @@ class Sampler:
         )  # fmt: skip
         if self.levels is not None and len(data.first_cuts) != len(self.levels) - 1:
             raise InputError("the highest value of the ordinal target is only in validation rows")
-        fixed = [penalty.FIXED_WEIGHTS, *[penalty.FIXED_FACTORS] * rank] if s.l2 == "auto" else s.l2
+        fixed = (
+            [l2_tuning.FIXED_WEIGHTS, *[l2_tuning.FIXED_FACTORS] * rank] if s.l2 == "auto" else s.l2
+        )
         init, step = gibbs_solver(self.task) if self.sample else als_solver(self.task, fixed)
         self.executor, self.reason = "xla", f"{s.solver} sweeps by segment sums"
         if isinstance(data, HostData):
@@ -127,7 +129,7 @@ class Sampler:
         self.history = tally.history
         if self.sample:
             self.diagnostics = diagnostics(traces[:, self.burn_in :], len(noise))
-        unmet = ~np.asarray(data.present) & ~self.problem.encoder.stand_ins()
+        unmet = ~np.asarray(data.present) & ~self.problem.encoder.oov_mask()
         draws.w[unmet] = draws.v[unmet] = 0
         levels = None if self.levels is None else self.levels.astype(np.float64)
         return draws, Posterior(noise, cuts, levels, self.sample)
@@ -135,7 +137,7 @@ class Sampler:
     def _start(self, key: Any, train: Dataset) -> Params:
         model = self.config.model
         scale = START_SCALE / (2 if isinstance(train.x, Blocked) else 1)  # lets blocks learn first
-        start = Start(model.initializer, scale * model.init_scale)
+        start = FactorInit(model.initializer, scale * model.init_scale)
         params: Any = fm.init(key, self.problem.features, 0, model.rank, start)
         if self.task == "binary":
             params.w0[...] = ndtri(

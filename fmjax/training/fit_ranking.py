@@ -14,9 +14,9 @@ from fmjax.machine import available_cores
 from fmjax.models.fm import FM
 from fmjax.models.interface import Tree
 from fmjax.rows import Dataset
-from fmjax.solvers.descent import State
 from fmjax.solvers.optimizers import OPTIMIZERS, named_optimizer
-from fmjax.solvers.ranking import RankingDescent, bpr, sampled_softmax
+from fmjax.solvers.ranking import RankingSgd, bpr, sampled_softmax
+from fmjax.solvers.sgd import State
 from fmjax.training.checkpoints import Checkpoints
 from fmjax.training.epochs import Loop, Plan
 from fmjax.training.feeds import InMemory
@@ -64,7 +64,7 @@ def by_descent(
         clip=s.clip,
         l1=s.l1,
     )
-    descent = RankingDescent(optimizer, loss, FM, updates=s.updates)
+    descent = RankingSgd(optimizer, loss, FM, updates=s.updates)
     penalty = partial(descent.penalty, counts=counts)
     softmax = loss is sampled_softmax
     chances = popularity[known] ** (POPULARITY if softmax else 0)
@@ -94,8 +94,8 @@ def by_als(problem: RankProblem, stop: int | None) -> Solved:
     shape = parts[0].size, parts[1].size
     matrix = implicit.confidences(np.maximum(user_ids, 0), np.maximum(item_ids, 0), weight, shape)
     l2 = implicit.default_l2(matrix) if s.l2 == "auto" else s.l2
-    users = implicit.Side(matrix, l2, implicit.ACTIVITY)
-    items = implicit.Side(matrix.T.tocsr(), l2, 0)
+    users = implicit.Half(matrix, l2, implicit.ACTIVITY)
+    items = implicit.Half(matrix.T.tocsr(), l2, 0)
     params = params._replace(v=aligned_copy(params.v))
     p, q = (params.v[encoder.offsets[encoder.parts.index(part)] :][: part.size] for part in parts)
     history, threads = [], s.threads or available_cores()

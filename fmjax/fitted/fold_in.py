@@ -105,7 +105,7 @@ def _by_least_squares(
 ) -> np.ndarray:
     shape = found.users.max() + 1, len(items)
     matrix = implicit.confidences(found.users, found.y, found.weight, shape)
-    side = implicit.Side(matrix, l2, implicit.ACTIVITY, usual)
+    side = implicit.Half(matrix, l2, implicit.ACTIVITY, usual)
     vectors = np.zeros((shape[0], items.shape[1]), np.float32)
     side.solve(vectors, np.ascontiguousarray(items, np.float32), np.ones(len(items), "f4"), 10, 1)
     return np.pad(vectors, [(0, 0), (1, 0)])

@@ -10,15 +10,15 @@ from fmjax.data.crosses import default_buckets
 from fmjax.errors import InputError
 from fmjax.executors.scoring import Scorer
 from fmjax.fitted.evaluation import measure
-from fmjax.fitted.explaining import background_of
+from fmjax.fitted.explain import background_of
 from fmjax.fitted.model import Fitted, to_arrays, with_outputs, without_paths
 from fmjax.fitted.record import Record
-from fmjax.models import catalog
+from fmjax.models import registry
 from fmjax.models.interface import Tree
 from fmjax.rows import Dataset
 from fmjax.training.checkpoints import Checkpoints
 from fmjax.training.custom import Custom
-from fmjax.training.descend import Descender
+from fmjax.training.fit_sgd import Descender
 from fmjax.training.folds import side_by_side
 from fmjax.training.problem import Problem
 
@@ -59,7 +59,7 @@ def fit(
     """Train, stop early on the validation rows, and refit with any that were held out."""
     custom = (custom or Custom()).settle()
     if custom.model is not None:
-        config = replace(config, model=replace(config.model, name=catalog.CUSTOM))
+        config = replace(config, model=replace(config.model, name=registry.CUSTOM))
     _check_together(config, custom, start)
     if config.train.solver != "optax":
         return _by_sweeps(problem, config, progress, checkpoints)
@@ -78,7 +78,7 @@ def _by_descent(
     progress: bool,
     checkpoints: Checkpoints | None,
 ) -> Fit:
-    model = with_outputs(catalog.build(config.model, custom.model), problem.target)
+    model = with_outputs(registry.build(config.model, custom.model), problem.target)
     solver = Descender(problem, model, config, custom, start, progress, checkpoints)
     kept = checkpoints.outer if checkpoints else {}
     refitted = problem.refits(config)
@@ -105,7 +105,7 @@ def _by_descent(
 def _by_sweeps(
     problem: Problem, config: Config, progress: bool, checkpoints: Checkpoints | None
 ) -> Fit:
-    from fmjax.training.sample import Sampler
+    from fmjax.training.fit_mcmc import Sampler
 
     solver = Sampler(problem, config, progress, checkpoints)
     held = problem.validation

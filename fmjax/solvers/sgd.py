@@ -86,12 +86,12 @@ def optax_solver(
             where an absent feature stands still. "auto" takes rows unless the optimiser couples
             them.
     """
-    descent = Descent(optimizer, loss, model, gradient, updates)
-    return Solver(descent.init, lambda state, batch: descent.step(state, batch))
+    sgd = Sgd(optimizer, loss, model, gradient, updates)
+    return Solver(sgd.init, lambda state, batch: sgd.step(state, batch))
 
 
 @dataclass(frozen=True, eq=False)
-class Descent:
+class Sgd:
     """The choices of `optax_solver`, and the arithmetic that both executors share.
 
     Two are equal, and so share compiled code, only if all of their code is this package's, or
@@ -117,7 +117,7 @@ class Descent:
             raise InputError("this model has no hand gradient; use gradient='autodiff'")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Descent) and self._code() == other._code()
+        return isinstance(other, Sgd) and self._code() == other._code()
 
     def __hash__(self) -> int:
         return hash(self._code())
@@ -238,7 +238,7 @@ class Descent:
             ) from None
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state)
 
-    def loss_and_slope(self, scores: Array, y: Array, weight: Array) -> tuple[Array, Array]:
+    def loss_and_dloss(self, scores: Array, y: Array, weight: Array) -> tuple[Array, Array]:
         """Each example's weighted loss, and its derivative by the score; 0 at weight 0."""
 
         def one(score: Array, y: Array, weight: Array) -> Any:
@@ -260,13 +260,13 @@ class Descent:
         local = exchange.gather(model, params, batch.ids) if gathered else params
         axes = jax.tree.map(lambda table: 0 if table and gathered else None, tables)
         score = jax.vmap(model.score, (axes, 0, 0))
-        scores, pull = jax.vjp(lambda p: score(p, batch.values, batch.fields), local)
-        losses, slopes = self.loss_and_slope(scores, batch.y, batch.weight)
+        scores, vjp = jax.vjp(lambda p: score(p, batch.values, batch.fields), local)
+        losses, dloss = self.loss_and_dloss(scores, batch.y, batch.weight)
         if self.gradient == "autodiff":
-            return losses.sum(), *split(tables, pull(slopes)[0])
+            return losses.sum(), *split(tables, vjp(dloss)[0])
 
         def chain(table: bool, g: Array) -> Array:
-            g = jnp.expand_dims(slopes, range(1, g.ndim)) * g
+            g = jnp.expand_dims(dloss, range(1, g.ndim)) * g
             return g if table and gathered else g.sum(0)
 
         by_hand: Any = model.grad if self.gradient == "hand" else self.gradient

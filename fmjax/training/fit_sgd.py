@@ -16,7 +16,7 @@ from fmjax.models.interface import Model, Tree, map_marked, split
 from fmjax.rows import Dataset, Rows
 from fmjax.solvers import rowwise
 from fmjax.solvers.optimizers import OPTIMIZERS, NamedState, named_optimizer
-from fmjax.training import penalty
+from fmjax.training import l2_tuning
 from fmjax.training.checkpoints import Checkpoints
 from fmjax.training.custom import Custom
 from fmjax.training.epochs import Epoch
@@ -102,7 +102,7 @@ class Descender:
             optimizer=optimizer,
             loss=None if self.custom.loss else self.loss,
             opt_state=self._opt_state(optimizer),
-            l2=penalty.per_feature(self.model, self.schedule[0], self.groups),
+            l2=l2_tuning.per_feature(self.model, self.schedule[0], self.groups),
             counts=counts,
             epochs=epochs or self.epochs,
             batch_size=batch_size,
@@ -140,7 +140,7 @@ class Descender:
 
     def _start_schedule(self, counts: np.ndarray, validation: Dataset | None) -> Any:
         learns = self.settings.l2 == "auto" and validation is not None
-        l2 = penalty.starting(self.model, self.small, self.groups.max() + 1, learns)
+        l2 = l2_tuning.starting(self.model, self.small, self.groups.max() + 1, learns)
         if self.settings.l2 != "auto":
             l2[:] = self.settings.l2
         elif self.earlier and self.earlier.l2.shape == l2.shape:
@@ -148,13 +148,15 @@ class Descender:
         self.schedule[:] = self.schedule or [l2]
         if not learns or validation is None:
             return None
-        return penalty.Learner(
+        return l2_tuning.Learner(
             self.model, self.loss, self.schedule, self.groups, counts, validation
         )
 
     def _replay(self, epoch: Epoch) -> None:
         if epoch.number < len(self.schedule):
-            epoch.set_l2(penalty.per_feature(self.model, self.schedule[epoch.number], self.groups))
+            epoch.set_l2(
+                l2_tuning.per_feature(self.model, self.schedule[epoch.number], self.groups)
+            )
 
     def _small_mean_weight(self) -> Any:
         """Weights count rows. If they average under 1, the automatic penalty would drown them."""

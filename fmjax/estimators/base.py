@@ -24,7 +24,7 @@ _LISTS = (*KINDS, "ignore", "date_parts", "context", "user_features", "item_feat
 CODE = ("model", "loss", "optimizer", "callback")  # each may be an object of the user's own
 
 
-class Shell(BaseEstimator):
+class BaseFM(BaseEstimator):
     """Parameters to a config, and calls to the fitted model."""
 
     _task: ClassVar[str]

@@ -10,7 +10,7 @@ from jax import Array
 from fmjax.models.forms import Initializer, init_factors
 
 
-class Start(NamedTuple):
+class FactorInit(NamedTuple):
     """How factors are drawn; as for `fmjax.init`."""
 
     initializer: Initializer = "normal"
@@ -26,5 +26,5 @@ class Start(NamedTuple):
         return v
 
 
-def linear_start(features: int) -> dict[str, Any]:
+def linear_init(features: int) -> dict[str, Any]:
     return {"w0": np.zeros((), np.float32), "w": np.zeros(features, np.float32)}

@@ -12,9 +12,9 @@ from fmjax.models.ffm import FFM
 from fmjax.models.fm import FM
 from fmjax.models.fwfm import FWFM
 from fmjax.models.hofm import hofm
+from fmjax.models.initializers import FactorInit
 from fmjax.models.interface import Model
 from fmjax.models.linear import LINEAR
-from fmjax.models.starts import Start
 
 CUSTOM = "custom"  # the name under which a user's own model is saved
 
@@ -40,7 +40,7 @@ def build(config: ModelConfig, custom: Model | None = None) -> Model:
     if config.name not in MODELS:
         raise InputError(f"model.name must be one of {', '.join(MODELS)}, not {config.name!r}")
     model = MODELS[config.name](config)
-    start = Start(config.initializer, config.init_scale)
+    start = FactorInit(config.initializer, config.init_scale)
     return replace(model, init=partial(model.init, start=start))  # type: ignore[call-arg]
 
 
