@@ -1,12 +1,16 @@
 """Atomic writes, hashes of files, and the per-user cache folder."""
 
+import atexit
 import hashlib
 import os
+import shutil
 import signal
+import tempfile
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
@@ -47,8 +51,31 @@ def content_hash(paths: Iterable[Path], more: str = "") -> str:
     return digest.hexdigest()[:24]
 
 
-def cache_folder() -> Path:
-    """Where compiled code is kept: `FMJAX_CACHE`, or the platform's cache for this user."""
+def cache_folder(*, writable: bool = True) -> Path:
+    """Return `FMJAX_CACHE`, or else the platform's cache for this user, and create it if need be.
+
+    If that fails, a temporary folder stands in until the process exits. With `writable=False` a
+    folder that can only be read will do, such as one that was filled when an image was built.
+    """
     import platformdirs
 
-    return Path(os.environ.get("FMJAX_CACHE") or platformdirs.user_cache_dir("fmjax"))
+    with suppress(OSError, RuntimeError, KeyError):  # the last two mean that there is no home
+        given = os.environ.get("FMJAX_CACHE")
+        folder = Path(given or platformdirs.user_cache_dir("fmjax"))
+        if given or folder.is_absolute():  # older platformdirs leave "~" in place of a missing home
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.X_OK | (os.W_OK if writable else os.R_OK)):
+                return folder
+    return _temporary_folder()
+
+
+@cache
+def _temporary_folder() -> Path:
+    folder, owner = Path(tempfile.mkdtemp(prefix="fmjax-")), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # a forked child must leave its parent's folder alone
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return folder
