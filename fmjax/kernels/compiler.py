@@ -1,8 +1,6 @@
 """Turn LLVM text into a callable, through a cache on disk keyed by that text and by the CPU."""
 
-import contextlib
 import ctypes
-import hashlib
 import re
 import threading
 from collections.abc import Callable
@@ -15,7 +13,7 @@ import llvmlite
 from llvmlite import binding as llvm
 
 from fmjax.errors import Unsupported
-from fmjax.files import atomic, cache_folder
+from fmjax.kernels.code_cache import read_code, write_code
 
 ENTRY = "kernel"
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)  # calls release the GIL
@@ -63,26 +61,16 @@ def _native(source: str, text: Callable[[], str], signature: Any) -> Any:
             cpu, features, opt=3, jit=True
         )
         key = " ".join([llvmlite.__version__, triple, cpu, features, source])
-        code = _cached_object(hashlib.sha256(key.encode()).hexdigest(), text, machine)
+        code = read_code(key)
+        if code is None:
+            code = _optimised_object(text(), machine)
+            write_code(key, code)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         function: Any = signature(engine.get_function_address(ENTRY))
         function.engine = engine  # owns the code
         return function
-
-
-def _cached_object(key: str, text: Callable[[], str], machine: Any) -> bytes:
-    """A cache that is damaged or cannot be written only costs a compilation."""
-    path = cache_folder() / "kernels" / key
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return stored[32:]
-    code = _optimised_object(text(), machine)
-    with contextlib.suppress(OSError), atomic(path) as scratch:
-        scratch.write_bytes(hashlib.sha256(code).digest() + code)
-    return code
 
 
 def _optimised_object(text: str, machine: Any) -> bytes:

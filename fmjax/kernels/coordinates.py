@@ -7,15 +7,14 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from fmjax.kernels.numba_cache import cached_njit
 from fmjax.models.conditional import conditional
 
 AHEAD = 12  # rows to prefetch
 F, U = np.float32, np.uint64  # unsigned positions spare each read a test for a negative index
 
 _conditional = numba.njit(conditional, inline="always", error_model="numpy")
-kernel = numba.njit(
-    cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"}
-)
+kernel = cached_njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
 
 
 @intrinsic

@@ -6,6 +6,7 @@ import numba
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from fmjax.kernels.numba_cache import cached_njit
 from fmjax.kernels.threads import run_on
 
 QUERIES, ITEMS = 192, 512  # a tile of scores, which stays in the second-level cache
@@ -43,7 +44,7 @@ def top_k(
     return best, scores
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def _scan(
     queries: Any, items: Any, starts: Any, skipped: Any, best: Any, scores: Any, room: Any
 ) -> None:
