@@ -1,6 +1,5 @@
 """What each subcommand does, given its arguments."""
 
-import contextlib
 import json
 import logging
 from argparse import Namespace
@@ -17,7 +16,7 @@ from fmjax.data.totals import is_labelled_total
 from fmjax.errors import InputError
 from fmjax.experiment import folders, printing
 from fmjax.experiment.settings import full_key, load_config, parse_overrides
-from fmjax.files import atomic, cache_folder
+from fmjax.files import atomic
 from fmjax.fitted.explain import Explanation
 from fmjax.fitted.model import Fitted
 from fmjax.io.concatenate import join_sources
@@ -27,6 +26,7 @@ from fmjax.io.sources import without_empty_rows
 from fmjax.io.table import Source, Table
 from fmjax.io.writers import output_file, output_format, table_writer, write_frame, write_table
 from fmjax.markup import format_table, printable
+from fmjax.xla_cache import enable_xla_cache
 
 
 def set_up() -> None:
@@ -36,12 +36,7 @@ def set_up() -> None:
     logging.getLogger("fmjax").addHandler(handler)
     logging.getLogger("fmjax").setLevel(logging.INFO)
     logging.getLogger("fmjax").propagate = False
-    if jax.config.jax_compilation_cache_dir is None:
-        with contextlib.suppress(OSError):
-            folder = cache_folder() / "xla"
-            folder.mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    enable_xla_cache()
 
 
 def run_command(args: Namespace) -> None:
