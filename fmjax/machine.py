@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import jax
@@ -16,9 +17,22 @@ BYTES_BESIDE = 64  # for each feature: counts, penalties, fields
 
 
 def available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Count the cores to use: the least of the affinity, a CPU quota and `OMP_NUM_THREADS`."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(ValueError):  # in a list, the first is for the outermost threads
+        asked = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0])
+        cores = min(cores or 1, asked) if asked > 0 else cores
+    return min(cores, _quota()) if cores and cores > 1 else 1
+
+
+@cache
+def _quota() -> int:
+    """Count the cores that a container allows. The functional core must work without joblib."""
+    try:
+        from joblib import cpu_count
+    except ImportError:
+        return os.cpu_count() or 1
+    return int(cpu_count())
 
 
 def accelerator() -> str | None:
