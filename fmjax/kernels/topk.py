@@ -1,5 +1,6 @@
 """The k largest entries in each row of a matrix product, which is never held whole."""
 
+import threading
 from typing import Any
 
 import numba
@@ -7,10 +8,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fmjax.kernels.numba_cache import cached_njit
-from fmjax.kernels.threads import run_on
+from fmjax.kernels.threads import share
 
 QUERIES, ITEMS = 192, 512  # a tile of scores, which stays in the second-level cache
 RUN = 64  # scores that one vector test can pass over
+# BLAS's limit is the whole process's: a search that overlapped another would restore that one's 1.
+_LIMITING = threading.Lock()
 
 
 def top_k(
@@ -27,20 +30,18 @@ def top_k(
     queries, items = (np.ascontiguousarray(a, np.float32) for a in (queries, items))
     best = np.full((len(queries), k), -1, np.int32)
     scores = np.full((len(queries), k), -np.inf, np.float32)
-    tiles = iter(range(0, len(queries), QUERIES))
 
-    def work(_: int) -> None:
-        room = np.empty(QUERIES * ITEMS, np.float32)
-        for first in tiles:  # shared, so each thread takes the next that is free
-            rows = slice(first, first + QUERIES)
-            _scan(queries[rows], items, skip[0][first:], skip[1], best[rows], scores[rows], room)
+    def work(tile: int) -> None:
+        first, room = tile * QUERIES, np.empty(QUERIES * ITEMS, np.float32)
+        rows = slice(first, first + QUERIES)
+        _scan(queries[rows], items, skip[0][first:], skip[1], best[rows], scores[rows], room)
 
     if len(queries) <= QUERIES:
         work(0)
     else:
         _scan(queries[:0], items[:0], *skip, best[:0], scores[:0], scores[0])  # loads the BLAS
-        with threadpool_limits(1, "blas"):
-            run_on(threads, work)
+        with _LIMITING, threadpool_limits(1, "blas"):
+            share(threads, -(-len(queries) // QUERIES), work)
     return best, scores
 
 
