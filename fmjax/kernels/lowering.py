@@ -55,6 +55,28 @@ def _extreme(relation: str, b: ir.IRBuilder, x: Any, y: Any) -> Any:
     return b.select(b.or_(_compare(relation, b, x, y), _compare("!=", b, x, x)), x, y)
 
 
+def _shift_left(b: ir.IRBuilder, x: Any, y: Any) -> Any:
+    """An amount outside 0..31 shifts every bit out, as in XLA. LLVM leaves it undefined."""
+    return b.select(b.icmp_unsigned("<", y, _filled(y, 32)), b.shl(x, y), _filled(x, 0))
+
+
+def _shift_right(b: ir.IRBuilder, x: Any, y: Any) -> Any:
+    """An amount outside 0..31 leaves only the sign, as in XLA."""
+    return b.ashr(x, intrinsic(b, "umin", y, _filled(y, 31)))
+
+
+def _to_integer(b: ir.IRBuilder, x: Any, kind: ir.VectorType) -> Any:
+    """Saturate, and turn NaN into 0, as XLA does. On x86 `llvm.fptosi.sat` goes lane by lane."""
+    out = b.fptosi(x, kind)
+    out = b.select(_compare(">=", b, x, _filled(x, 2.0**31)), _filled(out, 2**31 - 1), out)
+    out = b.select(_compare("<", b, x, _filled(x, -(2.0**31))), _filled(out, -(2**31)), out)
+    return b.select(_compare("!=", b, x, x), _filled(out, 0), out)
+
+
+def _filled(like: Any, number: float) -> ir.Constant:
+    return ir.Constant(like.type, [number] * like.type.count)
+
+
 def _libm(name: str, b: ir.IRBuilder, x: Any) -> Any:
     out = x
     for lane in map(I32, range(x.type.count)):
@@ -72,8 +94,8 @@ ELEMENTWISE: dict[str, Emit] = {
     "abs": _by_type("fabs"),
     "max": partial(_extreme, ">"),
     "min": partial(_extreme, "<"),
-    "shift_left": _by_type(None, "shl"),
-    "shift_right_arithmetic": _by_type(None, "ashr"),
+    "shift_left": _shift_left,
+    "shift_right_arithmetic": _shift_right,
     "xor": _by_type(None, "xor"),
     **{name: _by_type(None, name + "_") for name in ["and", "or", "not"]},
     **{name: _by_type(name) for name in ["sqrt", "floor", "ceil", "pow", "sin", "cos"]},
@@ -202,5 +224,5 @@ def _convert(b: ir.IRBuilder, x: Vector, dtype: np.dtype) -> Any:
         return x.value
     if dtype.kind == "b":
         return _compare("!=", b, x.value, ir.Constant(x.value.type, None))
-    cast = {"bf": b.uitofp, "bi": b.zext, "if": b.sitofp, "fi": b.fptosi}
+    cast = {"bf": b.uitofp, "bi": b.zext, "if": b.sitofp, "fi": partial(_to_integer, b)}
     return cast[x.dtype.kind + dtype.kind](x.value, kind)
