@@ -1,10 +1,11 @@
 """Data that outgrows memory: encoded once into shards on disk, keyed by content and options."""
 
 import hashlib
-import itertools
 import json
+import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -160,19 +161,37 @@ def _sample(parts: Iterable[Dataset]) -> Dataset:
 
 @contextmanager
 def _first_host_first() -> Iterator[None]:
-    """Hosts that share a cache then find what the first has made."""
+    """Run the block on the first host, and then on the others, which find what it has cached.
 
-    def meet() -> None:
-        if jax.process_count() > 1:
-            from jax._src.distributed import global_state  # collectives would time out in minutes
+    One collective would time out in a build of hours, so the hosts exchange their states every
+    second instead: a host that is in the block does so from a thread.
+    """
+    if jax.process_count() == 1:
+        yield
+        return
+    from jax.experimental.multihost_utils import process_allgather
 
-            global_state.client.wait_at_barrier(f"cache-{next(_MEETINGS)}", 24 * 3600 * 1000)  # type: ignore[union-attr]
+    idle, busy, failed = range(3)
+    state, left = busy, threading.Event()
+
+    def wait_for_all(own: Callable[[], int]) -> None:
+        while (states := process_allgather(np.int32(own()))).max() == busy:
+            left.wait(1 if own() == busy else 0)
+        if states.max() == failed and own() != failed:
+            raise InputError(f"host {states.argmax()} could not prepare the data; see its error")
 
     if jax.process_index():
-        meet()
-    yield
+        wait_for_all(lambda: idle)
+    with ThreadPoolExecutor(1) as pool:
+        heartbeat = pool.submit(wait_for_all, lambda: state)
+        try:
+            yield
+            state = idle
+        except BaseException:
+            state = failed
+            raise
+        finally:
+            left.set()
+    heartbeat.result()
     if not jax.process_index():
-        meet()
-
-
-_MEETINGS = itertools.count()
+        wait_for_all(lambda: idle)
