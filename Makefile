@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers/bin/python
+# Requirements to install beside fmjax's own, such as exact versions.
+PINS ?=
 
 .PHONY: run test lint fuzz device
 
@@ -29,7 +31,7 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(VENV)/bin/pip
-	$(VENV)/bin/pip install -q -e '.[dev]'
+	$(VENV)/bin/pip install -q -e '.[dev]' $(PINS)
 	touch $@ $(VENV)/.installed
 
 # The tests with an accelerator as JAX's default device, then its speed beside PyTorch's.
