@@ -63,9 +63,9 @@ def stream_problem(
     data, reader = config.data, Reader(config.data, streamed=True)
     options = msgspec.structs.replace(data, train="", validation=None, test=None)
     choices = [config.train.early_stopping, standardise, rules, bool(data.validation)]
-    content = fingerprint(msgspec.structs.replace(data, validation=None, test=None))
-    key = hashlib.sha256(msgspec.json.encode([__version__, options, choices, content]))
-    with _first_host_first():
+    with _first_host_first():  # hashing too: hosts must first meet within 30 s of each other
+        content = fingerprint(msgspec.structs.replace(data, validation=None, test=None))
+        key = hashlib.sha256(msgspec.json.encode([__version__, options, choices, content]))
         folder = cached_folder(
             key.hexdigest()[:24], lambda new: _build(new, config, reader, standardise, rules)
         )
