@@ -84,6 +84,7 @@ def test_partition_folders_give_their_columns(tmp_path, name):
     frame.to_parquet(tmp_path / "parts", partition_cols=["item", "user"])
     (tmp_path / "parts/_SUCCESS").touch()
     found = to_frame(sources.as_source(tmp_path / name)).sort_values("row", ignore_index=True)
+    found = found.assign(item=found.item.mask(found.item.isna()))  # pandas 2 gives None for NaN
     pd.testing.assert_frame_equal(found[frame.columns], frame, check_dtype=False)
 
 
