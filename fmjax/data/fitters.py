@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from fmjax.config import DataConfig
 from fmjax.data.categories import Category
+from fmjax.data.column_names import is_measure
 from fmjax.data.encoder import Part
 from fmjax.data.number_formats import read_numbers
 from fmjax.data.numbers import MAX_KNOTS, Number
@@ -148,7 +149,8 @@ class WholeNumberFitter(NumberFitter):
             return super().parts(binned) + identity.parts(binned)
         codes = like_codes(values, counts)
         fill = len(values) / (values[-1] - values[0] + 1)
-        only_ids = fill >= MIN_FILL_OF_IDS or self._names_a_key or number.rules == 1
+        fills = fill >= MIN_FILL_OF_IDS and not (is_measure(number.column) or has_shape(counts))
+        only_ids = fills or self._names_a_key or number.rules == 1
         if codes and only_ids and not identity.part.part:
             return identity.parts(binned)
         repeated = counts.mean() >= MIN_REPEATS_FOR_EXACT and len(values) > 8
@@ -199,6 +201,18 @@ class VectorFitter:
         centre = mean if self._origin is None else mean + self._origin
         scale = np.where(deviation > 0, deviation, 1) * damping(self._length)
         return [Vector(self._name, centre.tolist(), scale.tolist(), self._missing)]
+
+
+def has_shape(counts: np.ndarray) -> bool:
+    """Whether the counts of successive values follow a trend or heap at a fixed step.
+
+    The measure is the autocorrelation of their logarithms. Many values need a stronger one, as
+    the ids of a large catalogue trend too: older items have more rows (0.7 in MovieLens 100K).
+    """
+    logs = np.log(counts) - np.log(counts).mean()
+    least = 0.8 if len(logs) > 500 else max(0.5, 2.5 / len(logs) ** 0.5)  # above chance
+    pairs = ((logs[:-step], logs[step:]) for step in (1, 2, 4, 5) if len(logs) > 2 * step)
+    return any(a @ b > least * np.sqrt((a @ a) * (b @ b)) for a, b in pairs)
 
 
 def like_codes(values: np.ndarray, counts: np.ndarray) -> bool:
