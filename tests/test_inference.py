@@ -1,11 +1,16 @@
 """Columns that look like one type and are another."""
 
+import datetime
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
+from planted import dense
 from test_schema import features, infer, kind
 
 from fmjax import InputError
+from fmjax.io.frames import as_table
 
 
 @pytest.mark.parametrize("step", [2, 5])
@@ -25,3 +30,15 @@ def test_jagged_counts_are_ids_unless_they_trend_or_the_name_is_a_measure(rng):
     assert kind(ids, "age").startswith("number")
     trend = np.ceil(jagged**0.5 * 1.05 ** np.arange(100)).astype(int)
     assert kind(np.arange(100).repeat(trend)).startswith("number")
+
+
+@pytest.mark.parametrize("repeats", [1, 2, 9])
+def test_times_of_day_are_seconds_since_midnight(rng, repeats):
+    minutes = rng.choice(1440, 200, replace=False).repeat(repeats).tolist()
+    times = [datetime.time(*divmod(minute, 60)) for minute in minutes]
+    expected = (minutes - np.mean(minutes)) / np.std(minutes)
+    for cells in (times, list(map(str, times)), [f"{time:%H:%M}" for time in times]):
+        encoder = infer(cells)
+        np.testing.assert_allclose(features(encoder, cells)[:, 0], expected, atol=1e-5)
+        typed = encoder.encode(as_table(pa.table({"x": times, "other": ["p"] * len(times)})))
+        np.testing.assert_array_equal(dense(typed.x), features(encoder, cells))

@@ -34,6 +34,7 @@ from fmjax.io.table import Table
 
 KINDS = ("categorical", "numeric", "multivalued", "dates", "vectors", "text")  # keys of [data]
 MIN_ROWS_FOR_ID = 20  # in fewer rows, any column may happen to have no repeats
+MAX_SLOTS = 8  # so few clock times are the slots of a timetable, or ratios such as 16:10
 UNIX_SECONDS = 5e8, 2.3e9  # from 1985 to 2042
 
 _LEADING_ZERO = re.compile(r"0\d+")
@@ -187,8 +188,8 @@ def _as_number(summary: Summary, facts: Facts) -> Fitter | str | None:
     if column_names.is_id(summary.name) and not (unique and "." in token(sample[0])):
         return None
     clocks = [text for text in texts if ":" in text and DURATION.fullmatch(text)]
-    if clocks and (rules == 1 or not (unique or any("day" in text for text in texts))):
-        return None  # times of day that repeat, as in a timetable
+    if clocks and (rules == 1 or (len(texts) <= MAX_SLOTS and "day" not in "".join(texts))):
+        return None
     if rules > 1:
         _refuse_lists_of_digits(texts)
     if survey_numbers(sample, facts.config.decimal, rules)[2].mean() > 0.6:

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import time, timedelta
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -251,6 +251,7 @@ def _read_cell(value: Any, form: NumberFormat) -> tuple[float, float] | None:
         return float(value), float(value)
     if is_missing(value):
         return np.nan, np.nan
+    value = str(value) if isinstance(value, time) else value
     try:
         if not isinstance(value, str):
             number = (
