@@ -42,3 +42,27 @@ def test_times_of_day_are_seconds_since_midnight(rng, repeats):
         np.testing.assert_allclose(features(encoder, cells)[:, 0], expected, atol=1e-5)
         typed = encoder.encode(as_table(pa.table({"x": times, "other": ["p"] * len(times)})))
         np.testing.assert_array_equal(dense(typed.x), features(encoder, cells))
+
+
+def test_distinct_quarters_and_weeks_are_their_first_days():
+    quarters = pd.period_range("1920Q1", periods=300, freq="Q")
+    mondays = pd.date_range("2014-12-29", periods=300, freq="7D")
+    for cells, days in [
+        (quarters, quarters.start_time),
+        (quarters.strftime("Q%q %Y"), quarters.start_time),
+        (mondays.strftime("%G-W%V"), mondays),
+    ]:
+        np.testing.assert_array_equal(features(infer(cells), cells), features(infer(days), days))
+
+
+def test_durations_are_read_or_refused_and_never_dropped(rng):
+    seconds = rng.choice(10**6, 300, replace=False) - 10**5
+    cells = [f"{'-' * int(s < 0)}PT{abs(s)}S" for s in seconds]
+    typed = infer(pd.to_timedelta(seconds, "s"))
+    for encoder in (typed, infer(cells)):
+        np.testing.assert_array_equal(features(encoder, cells), features(typed, seconds))
+    spelt = features(typed, ["P1DT2H", "PT1M0.5S", "P0D"])
+    np.testing.assert_array_equal(spelt, features(typed, [93600, 60.5, 0]))
+    for spell in ("{}h {}m", "{} hours {} min", "P{}Y{}M"):
+        with pytest.raises(InputError, match=r"column x: .* a date or a time.*data\.ignore"):
+            infer([spell.format(*divmod(i, 12)) for i in range(300)])

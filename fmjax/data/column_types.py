@@ -46,6 +46,11 @@ _DAY_OR_CLOCK = re.compile(  # \0 stands for a word of the calendar
     r"(?<![\d.:/-])(\d{4}[-/.]\d\d?([-/.]\d\d?)?|\d\d?[-/.]\d\d?[-/.](\d\d){1,2})(?!\.?\d)"
     r"|(?<![\d:])\d\d?:\d\d(:\d\d)?(?![\d:])|\d\d?[-/. ]{0,2}\0[-/., ]{0,2}\d\d|\d{8}\0\d{4}"
 )
+_PERIOD = re.compile(r"(?i)[12]\d{3}[- ]?(Q[1-4]|W[0-5]\d(-[1-7])?)|Q[1-4][-/ ][12]\d{3}")
+_SPELT_DURATION = re.compile(
+    r"(?i)(\d+(\.\d+)? ?([wdhms]|[mµun]s|(week|day|hour|hr|min|minute|sec|second)s?),? ?)+"
+    r"|P(?=T?\d)(\d+[YMWD])*(T([\d.]+[HMS])+)?"
+)
 _AMOUNT = re.compile(
     r"[^\d]{0,6}\d[\d,' ]*[.,]\d+[^\d]{0,12}|\W{0,3}\d+ [^\W\d][^\d]{0,11}|\d+ ?([kKM%]|[a-z]{2})"
 )
@@ -305,7 +310,10 @@ def _as_row_id(summary: Summary, facts: Facts) -> Fitter | str | None:
     texts = _texts(summary)
     if facts.rules > 1 and texts and not column_names.is_id(summary.name):
         otherwise = "or list the column in data.categorical or data.ignore"
-        if _share_like_times(texts) >= 0.5:
+        if len(lengths := list(filter(_SPELT_DURATION.fullmatch, texts))) >= len(texts) / 2:
+            cause = f"looks like a date or a time; write it in seconds or as H:MM:SS, {otherwise}"
+            raise BadValue(lengths[0], cause)
+        if _share_like_times(texts) >= 0.5 or all(map(_PERIOD.fullmatch, texts)):
             try:
                 return _declared(summary, facts, "dates")
             except BadValue as bad:

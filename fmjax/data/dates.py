@@ -31,6 +31,7 @@ _CLOCK = re.compile(
 )
 _CLOCK_DIRECTIVES = re.compile(r"[ T,]+%[HI]:%M(:%S([.,](%f|0+))?)?( ?%p)?( ?(%z|%Z|Z|UTC))?$")
 _THREE_FIELDS = re.compile(r"(?i)\d[-/. 年]+(\d\d?|[a-z]{3,9})[-/., 月]+\d|[a-z]{3} \d\d?,? \d{4}")
+_QUARTER = re.compile(r"(\d{4})[- ]?Q([1-4])|Q([1-4])[-/ ](\d{4})")
 _WEEKDAY = re.compile(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +")
 
 
@@ -228,7 +229,10 @@ def _trimmed(day: str) -> str:
 
 
 def _iso(day: str) -> datetime | None:
+    """A week such as 2015-W01, or a quarter, stands for its first day."""
     try:
+        if "Q" in day and (match := _QUARTER.fullmatch(day)):
+            return datetime(int(match[1] or match[4]), 3 * int(match[2] or match[3]) - 2, 1)
         return datetime.fromisoformat(day if day[-1:].isdigit() else _trimmed(day))
     except ValueError:
         return None

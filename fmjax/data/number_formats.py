@@ -46,6 +46,10 @@ DURATION = re.compile(
     r"(?=.)(?:(-?\d+) days?,? ?\+?)?(?:(\d+):(\d\d)(?::(\d\d(?:\.\d+)?))?)?"
     r"|P(-?\d+)DT(\d+)H(\d+)M(\d+(?:\.\d+)?)S"
 )
+_ISO_DURATION = re.compile(
+    r"-?P(?=T?\d)(?:(\d+)D)?(?:T(?:(\d+)H)?(?:(\d+)M)?(?:(\d+(?:\.\d+)?)S)?)?"
+)
+_SECONDS_IN = 86400, 3600, 60, 1
 _SPELT_MISSING = frozenset(
     spelling for word in MISSING for spelling in (word, word.upper(), word.title())
 ) | {"NaN", None}
@@ -147,7 +151,7 @@ def duration_seconds(text: str) -> float | None:
     if not (match := DURATION.fullmatch(text)):
         return None
     parts = match.groups("0")[4:] if text[0] == "P" else match.groups("0")[:4]
-    return sum(float(part) * size for part, size in zip(parts, (86400, 3600, 60, 1), strict=True))
+    return sum(float(part) * size for part, size in zip(parts, _SECONDS_IN, strict=True))
 
 
 def holds_plain_fractions(column: Column) -> bool:
@@ -263,6 +267,9 @@ def _read_cell(value: Any, form: NumberFormat) -> tuple[float, float] | None:
             length := duration_seconds(text)
         ) is not None:
             return length, length
+        if form.rules > 1 and (iso := _ISO_DURATION.fullmatch(text)):
+            length = float(np.dot(list(map(float, iso.groups("0"))), _SECONDS_IN))
+            return (-length, -length) if text[0] == "-" else (length, length)
         text = text.replace(form.unit, "", 1).strip() if form.unit else text
         if form.rules > 1 and not _WELL_FORMED.fullmatch(text):
             return None
