@@ -66,3 +66,28 @@ def test_durations_are_read_or_refused_and_never_dropped(rng):
     for spell in ("{}h {}m", "{} hours {} min", "P{}Y{}M"):
         with pytest.raises(InputError, match=r"column x: .* a date or a time.*data\.ignore"):
             infer([spell.format(*divmod(i, 12)) for i in range(300)])
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "expected"),
+    [
+        ("x", ["1.2.10", "1.3.14", "2.1.20"], "category, 3"),
+        ("x", ["1.2.10", "1.3.14", "2.1.20", "2.1.21", "2.0.1"], "category, 5"),
+        ("app_version", ["15.2.10", "16.3.14", "3.100.200"], "category, 3"),
+        ("x", ["192.168.100.101", "172.217.160.110", "192.168.100.102"], "category, 3"),
+        ("x", ["01.02.10", "01.03.14", "02.01.20"], "date"),
+        ("x", ["1.2.10", "25.3.14", "2.1.20"], "date"),
+        ("order_date", ["1.2.10", "1.3.14", "2.1.20"], "date"),
+        ("x", ["1.200.000.000", "2.150.100.200", "3.100.100.100"], "number"),
+    ],
+)
+def test_versions_and_addresses_are_not_dates_or_numbers(name, cells, expected):
+    assert kind(cells * 30, name).startswith(expected)
+
+
+def test_distinct_versions_that_could_be_days_need_a_key():
+    cells = [f"1.{month}.{year}" for month in range(1, 13) for year in range(10, 20)]
+    with pytest.raises(InputError, match=r"a date or a version; .*data\.dates"):
+        infer(cells)
+    for key in ({"dates": ("x",)}, {"date_format": "%d.%m.%y"}):
+        assert kind(cells, **key) == "date: day, weekday, month"

@@ -33,5 +33,10 @@ def is_measure(name: str) -> bool:
     return not _MEASURES.isdisjoint(_words(name))
 
 
+def is_version(name: str) -> bool:
+    """`app_version` or `build`; but not `build_date`."""
+    return _words(name)[-1:] in (["version"], ["ver"], ["build"], ["firmware"])
+
+
 def _words(name: str) -> list[str]:
     return re.findall(r"[a-z]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower())

@@ -37,6 +37,9 @@ MIN_ROWS_FOR_ID = 20  # in fewer rows, any column may happen to have no repeats
 MAX_SLOTS = 8  # so few clock times are the slots of a timetable, or ratios such as 16:10
 UNIX_SECONDS = 5e8, 2.3e9  # from 1985 to 2042
 
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_IP_ADDRESS = re.compile(rf"{_OCTET}(\.{_OCTET}){{3}}")
+_VERSION = re.compile(r"([1-9]?\d)\.([1-9]?\d)\.\d\d?")  # or a day without padding, as d.m.yy
 _LEADING_ZERO = re.compile(r"0\d+")
 _CALENDAR_WORD = re.compile(
     r"(?i)\b(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|o[ck]t|nov|de[cz]|mon|tue|wed|thu|fri|sat|sun)[a-z]*"
@@ -100,7 +103,8 @@ def fitter_for(summary: Summary, facts: Facts) -> Fitter | str:
         return "constant"
     if facts.in_matrix:
         return _declared(summary, facts, "numeric")
-    for test in (_as_collection, _as_date, _as_number, _as_delimited_or_text, _as_row_id):
+    tests = _as_collection, _as_dotted_code, _as_date, _as_number, _as_delimited_or_text, _as_row_id
+    for test in tests:
         if found := test(summary, facts):
             return found
     return _declared(summary, facts, "categorical")
@@ -174,6 +178,26 @@ def _are_vectors(cells: list[Any]) -> bool:
 
 def _is_interval(text: str) -> bool:
     return text[0] + text[-1] in ("(]", "[)")
+
+
+def _as_dotted_code(summary: Summary, facts: Facts) -> Fitter | str | None:
+    """IP addresses and versions, which could pass for thousands or for days."""
+    texts = [text for text in _texts(summary) if text.count(".") >= 2]
+    if facts.rules == 1 or not texts:
+        return None
+    unique = _has_no_repeats(summary)
+    if not (column_names.is_version(summary.name) or all(map(_IP_ADDRESS.fullmatch, texts))):
+        matches = list(filter(None, map(_VERSION.fullmatch, texts)))
+        firsts, seconds = ({int(match[field]) for match in matches} for field in (1, 2))
+        like_days = max(firsts, default=0) > 12 and 0 not in firsts | seconds and max(seconds) <= 12
+        form = facts.config.date_format or ""
+        stated = column_names.is_measure(summary.name) or form.count(".%") >= 2
+        if len(matches) < len(texts) or like_days or stated:
+            return None
+        if unique and all(map(looks_like_date, texts)):
+            remedy = "list the column in data.dates or data.categorical"
+            raise BadValue(texts[0], f"could be a date or a version; {remedy}")
+    return "a row id" if unique and not facts.is_alone else _declared(summary, facts, "categorical")
 
 
 def _as_date(summary: Summary, facts: Facts) -> Fitter | None:
