@@ -91,3 +91,14 @@ def test_distinct_versions_that_could_be_days_need_a_key():
         infer(cells)
     for key in ({"dates": ("x",)}, {"date_format": "%d.%m.%y"}):
         assert kind(cells, **key) == "date: day, weekday, month"
+
+
+def test_vectors_that_numpy_abbreviated_are_refused(rng):
+    vectors, message = rng.normal(size=(30, 1536)), r'row \d+, column x: .*"\.\.\." cut short'
+    for spell in (str, repr, lambda vector: str((vector * 99).astype(int))):
+        for key in ({}, {"vectors": ("x",)}):
+            with pytest.raises(InputError, match=message):
+                infer(list(map(spell, vectors)), **key)
+    with pytest.raises(InputError, match=message):
+        features(infer(vectors), [str(vectors[0])])
+    assert kind(["wait 1 ... 2", "[to do] ... 3"] * 9) == "category, 2 levels"

@@ -27,7 +27,7 @@ from fmjax.data.number_formats import DURATION, NumberFormat, survey_numbers
 from fmjax.data.numbers import Number
 from fmjax.data.rules import BadValue
 from fmjax.data.summary import Summary
-from fmjax.data.vectors import as_vector
+from fmjax.data.vectors import CUT_SHORT, as_vector, is_abbreviated
 from fmjax.errors import InputError
 from fmjax.io.cells import INTEGER, MISSING, READ_AS_NAN, is_missing, token, tokens
 from fmjax.io.table import Table
@@ -94,6 +94,9 @@ def fitter_for(summary: Summary, facts: Facts) -> Fitter | str:
     Raises:
         BadValue: if a cell is ambiguous, or does not fit the type that the others show.
     """
+    if facts.rules > 1 and facts.declared in (None, "vectors") and not summary.fractional:
+        for cell in filter(is_abbreviated, summary.sample):
+            raise BadValue(cell, CUT_SHORT)
     if facts.declared:
         return _declared(summary, facts, facts.declared)
     if summary.fractional:

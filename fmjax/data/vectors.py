@@ -17,6 +17,8 @@ from fmjax.io.table import Column
 # so that a long embedding does not drown the other fields.
 MAX_ENERGY = 8.0
 _BETWEEN = str.maketrans("[](){},;|", " " * 9)
+_ABBREVIATED = re.compile(r"\s*(\w+\()?\[[-+.,\seinfa\d\[\]]*?\s\.\.\.,?\s+[-\d\[in]")
+CUT_SHORT = 'is a vector that "..." cut short; save it as Parquet, or as a list with tolist()'
 _NUMPY_SCALAR = re.compile(r"np\.float\d+")
 
 
@@ -80,6 +82,11 @@ def as_vector(cell: Any) -> np.ndarray | None:
     return vector if vector.ndim == 1 else None
 
 
+def is_abbreviated(cell: Any) -> bool:
+    """Whether it is text such as `[0.1 0.2 ... 0.9]`, as NumPy prints a long array."""
+    return isinstance(cell, str) and "..." in cell and bool(_ABBREVIATED.match(cell))
+
+
 def read_vectors(column: Column, length: int) -> np.ndarray:
     """[distinct values, length] floats, with NaN for what is missing."""
     if ("vectors", length) not in column.cache:
@@ -88,6 +95,8 @@ def read_vectors(column: Column, length: int) -> np.ndarray:
         for at, cell in enumerate(cells):
             vector = as_vector(cell)
             if vector is None or len(vector) != length:
+                if is_abbreviated(cell):
+                    raise column.error(at, CUT_SHORT)
                 if not (is_missing(cell) or (vector is not None and not len(vector))):
                     raise column.error(at, f"is not a vector of {length:,} numbers")
                 vector = absent
