@@ -9,6 +9,7 @@ import pytest
 from planted import dense
 from test_schema import features, infer, kind
 
+import fmjax
 from fmjax import InputError
 from fmjax.io.frames import as_table
 
@@ -102,3 +103,14 @@ def test_vectors_that_numpy_abbreviated_are_refused(rng):
     with pytest.raises(InputError, match=message):
         features(infer(vectors), [str(vectors[0])])
     assert kind(["wait 1 ... 2", "[to do] ... 3"] * 9) == "category, 2 levels"
+
+
+def test_a_json_key_that_no_row_has_is_a_missing_column(rng, tmp_path):
+    x = {"a": rng.choice(["p", "q"], 50), "b": rng.random(50)}
+    model, path = fmjax.FMRegressor(2, epochs=1, l2=1).fit(x, x["b"]).model_, tmp_path / "t.jsonl"
+    for lines in ('{"a": "p"}\n{"a": "q", "b": 1}\n', '{"a": "p", "b": null}\n'):
+        path.write_text(lines)
+        assert model.predict(path)[0] == pytest.approx(model.predict({"a": "p", "b": None})[0])
+    path.write_text('{"a": "p"}\n')
+    with pytest.raises(InputError, match="has no column b"):
+        model.predict(path)

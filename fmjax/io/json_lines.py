@@ -1,4 +1,4 @@
-"""JSON lines: an object for each row. A key that a row lacks is a missing value.
+"""JSON lines: an object for each row. A key that only some rows lack is missing in those.
 
 Arrow's reader is not used, as it rounds long ids to floats and moves times to UTC.
 """
