@@ -205,8 +205,9 @@ def test_totals_are_not_trained_on(command, small_parts, stream, above, below, r
     assert run.metrics["rows"]["train"] == run.model.evaluate("t")["rows"] == rows
 
 
-def test_totals_that_do_not_add_up_are_refused(command):
-    Path("t").write_text(SHOPS.to_csv(index=False) + "Total,9999,99999\n")
+@pytest.mark.parametrize("cells", ["9999,99999", "17.7667,74.5", "18,74", ",74.5"])  # or means
+def test_totals_that_do_not_add_up_are_refused(command, cells):
+    Path("t").write_text(SHOPS.to_csv(index=False) + f"Total,{cells}\n")
     assert "t:152 looks like a row of totals" in command("fit t --target y", fails=True)
 
 

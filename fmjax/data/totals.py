@@ -106,25 +106,30 @@ def _checked(
         np.nansum(own, 0),
         np.isfinite(own).sum(0),
     ]
-    totals = []
+    totals, means = [], sums / counts.clip(1)
     for row, label, numbers, usual in suspects:
         place, filled = columns[0].place(row), ~np.isnan(numbers)
         if label and label["mean"]:
-            adds_up = (
-                filled.any() and np.isclose(numbers, sums / counts.clip(1), 1e-2)[filled].all()
-            )
+            adds_up = filled.any() and np.isclose(numbers, means, 1e-2)[filled].all()
         else:
             telling = (abs(numbers) > 1.5 * usual) | (numbers % 1 != 0)  # unlikely by chance
             adds_up = (np.isclose(numbers, sums, 1e-4) & telling).any()
         if adds_up:
             _note(f"{place} is a row of totals, and is left out")
             totals.append(row)
-        elif label and not label["mean"] and (abs(numbers) > 5 * usual)[usual > 0].any():
+        elif label and not label["mean"] and _is_summary(numbers, usual, means):
             raise InputError(
                 f"{place} looks like a row of totals, but does not add up the other rows; "
                 "delete it and any subtotals, or move it to the middle if it is data"
             )
     return table.take(np.delete(np.arange(rows), totals)) if totals else table
+
+
+def _is_summary(numbers: np.ndarray, usual: np.ndarray, means: np.ndarray) -> bool:
+    """Whether a row has a number far above the usual, or mostly its columns' rounded means."""
+    averaged = np.isclose(numbers, means, 3e-2) | ((numbers == means.round(1)) & (numbers != 0))
+    large = (abs(numbers) > 5 * usual)[usual > 0]
+    return bool(large.any() or averaged.sum() > np.isfinite(numbers).sum() / 2)
 
 
 def _suspects(
