@@ -19,6 +19,8 @@ _HOMES = {
     "models.neural": "DeepFM NFM",
     "models.custom": "make_model",
     "models.registry": "get_model",
+    "objectives": "make_loss",
+    "plugins": "register",
     "solvers.sgd": "optax_solver",
     "solvers.gibbs": "Prior als_solver gibbs_solver",
     "executors.sweeps": "sweep_data",

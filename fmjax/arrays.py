@@ -29,6 +29,16 @@ def finite_floats(array: ArrayLike, name: str, starts: np.ndarray | None = None)
     return floats
 
 
+def checked_column(values: Any, name: str, rows: int, low: float, high: float) -> np.ndarray:
+    """A float32 for each row, within the bounds, or an error that names the first bad row."""
+    if np.shape(values) != (rows,):
+        raise InputError(f"{name} has shape {np.shape(values)}, but there are {rows} rows")
+    floats = finite_floats(values, name)
+    if len(bad := np.flatnonzero((floats < low) | (floats > high))):
+        raise InputError(f"{name}, row {bad[0]}: {floats[bad[0]]:g} is outside {low:g}..{high:g}")
+    return floats
+
+
 def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
     """Zeros that start on a cache line, which suits the kernels and lets JAX share them."""
     size = math.prod(shape) * np.dtype(dtype).itemsize

@@ -30,6 +30,9 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
         for argument in positional:
             sub.add_argument(argument, metavar=argument.upper())
+        if name not in ("compare", "import", "check-gradients"):
+            text = "run this Python file first; it calls fmjax.register"
+            sub.add_argument("--plugin", action="append", metavar="FILE", help=text)
         if overrides:
             sub.add_argument("overrides", nargs="*", metavar="key.path=value")
         return sub.add_argument
@@ -135,6 +138,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         commands = _import_commands() if arguments is None else import_module("fmjax.commands")
         with cleaning_up_when_terminated():
+            for path in getattr(args, "plugin", None) or ():
+                import_module("fmjax.plugins").import_plugin(path)
             return getattr(commands, args.command.replace("-", "_") + "_command")(args) or 0
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

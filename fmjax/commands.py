@@ -19,6 +19,7 @@ from fmjax.experiment.settings import full_key, load_config, parse_overrides
 from fmjax.files import atomic
 from fmjax.fitted.explain import Explanation
 from fmjax.fitted.model import Fitted
+from fmjax.fitted.requests import Request
 from fmjax.io.concatenate import join_sources
 from fmjax.io.locations import STDIN
 from fmjax.io.overlap import check_outputs
@@ -122,8 +123,8 @@ def predict_command(args: Namespace) -> None:
     rows, empty, unseen = 0, 0, Counter[str]()
     with table_writer(args.output) as write:
         for source in model.sources(args.data):
-            x, new = model.encoded(source, count=True)
-            columns = _predictions(model, x)
+            request = model.encoded(source, count=True)
+            columns = _predictions(model, request)
             if args.std:
                 columns["std"] = model.predict_std(source)
             if args.interval is not None:
@@ -131,7 +132,7 @@ def predict_command(args: Namespace) -> None:
             write(_with_kept(source, args.keep, columns))
             rows += len(source)
             empty += len(source) - len(without_empty_rows(source))
-            unseen.update(new)
+            unseen.update(request.unseen)
     if empty:
         printing.note(f"{empty:,} rows have nothing in any cell, and are scored as missing values")
     if isinstance(source, Table) and len(source) > 3 and is_labelled_total(source, len(source) - 1):
@@ -198,15 +199,16 @@ def explain_command(args: Namespace) -> None:
 
 
 def _shapley_values(found: Explanation) -> dict[str, Any]:
-    added = {"base": np.full(len(found.array), found.base), "score": found.scores}
+    added: dict[str, Any] = {"base": np.full(len(found.array), found.base), "score": found.scores}
+    added |= {"offset": found.offsets} if np.ndim(found.offsets) else {}
     names = [f"{name}_value" if name in added else name for name in found.columns]
     return dict(zip(names, found.array.T, strict=True)) | added
 
 
-def _predictions(model: Fitted, x: Any) -> dict[str, Any]:
+def _predictions(model: Fitted, request: Request) -> dict[str, Any]:
     if not model.target.classes:
-        return {"prediction": model.outputs(x, "score")["score"]}
-    found = model.outputs(x, "score", "probability", "label")
+        return {"prediction": model.predictor.outputs(request, "prediction")["prediction"]}
+    found = model.predictor.outputs(request, "score", "probability", "label")
     score, probability, label = found["score"], found["probability"], found["label"]
     if model.target.task == "binary":
         return {"probability": probability[:, 1], "score": score, "label": label}
@@ -275,7 +277,7 @@ def import_command(args: Namespace) -> None:
 
 
 def export_command(args: Namespace) -> None:
-    from fmjax.fitted.export import torchfm_field_sizes
+    from fmjax.fitted.export import libfm_advice, torchfm_field_sizes
 
     _check_new([args.output, args.features], args.overwrite, args.model)
     output_format(args.features)
@@ -287,3 +289,5 @@ def export_command(args: Namespace) -> None:
     link = "identity" if model.target.task == "regression" else model.record.link
     sizes = f", field sizes {torchfm_field_sizes(model)}" if args.format == "torchfm" else ""
     print(printable(f"saved {args.output}; it does not record: link {link}{sizes}"))
+    if args.format == "libfm":
+        print(libfm_advice(model))

@@ -21,10 +21,11 @@ Name = str | int  # of a column; or its position, from 0
 Names = tuple[Name, ...]
 DatePart = Literal["day", "weekday", "month", "hour"]
 Auto = Literal["auto"]
+Options = dict[str, Any]  # the settings of a model, loss or metric, by their names
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Immutable and hashable. An unknown key is an error."""
+    """Immutable. An unknown key is an error."""
 
 
 class Reading(Settings, frozen=True, kw_only=True):
@@ -56,6 +57,7 @@ class DataConfig(Reading, frozen=True, kw_only=True):
     test: str | None = None
     target: Name | None = None
     weight: Name | None = None
+    offset: Name | None = None
     task: Literal["auto", "binary", "multiclass", "regression", "ordinal", "ranking"] = "auto"
 
     columns: Names | None = None
@@ -101,25 +103,29 @@ class ModelConfig(Settings, frozen=True, kw_only=True):
     buckets: Annotated[int, Meta(ge=1, le=2**30)] | None = None
     initializer: Literal["normal", "xavier"] = "normal"
     init_scale: NotNegative = 0.01
+    options: Options | None = None
 
 
 class TrainConfig(Settings, frozen=True, kw_only=True):
-    solver: Literal["optax", "gibbs", "als"] = "optax"
+    solver: str = "optax"
     epochs: Count | None = None
     early_stopping: bool = True
     patience: Count = 3
     monitor: str | None = None
+    metrics: tuple[str, ...] | None = None
+    metric_options: Options | None = None
     refit: bool | Auto = "auto"
     seed: Natural = 0
     start: str | None = None
 
-    optimizer: Literal["adagrad", "adam", "rmsprop", "sgd", "ftrl"] = "adagrad"
+    optimizer: Literal["adagrad", "adam", "rmsprop", "sgd", "ftrl", "custom"] = "adagrad"
     learning_rate: Positive | None = None
     schedule: Literal["constant", "linear", "cosine", "exponential"] | None = None
     clip: Positive | None = None
     l2: NotNegative | Auto = "auto"
     l1: NotNegative = 0.0
-    loss: Literal["squared", "logistic", "softmax", "hinge", "bpr", "als"] | None = None
+    loss: str | None = None
+    loss_options: Options | None = None
     batch_size: Count | None = None
     shuffle: bool = True
     average: bool | Auto = "auto"
@@ -179,9 +185,26 @@ def convert(values: Any, kind: type[S], source: str = "") -> S:
         raise InputError(f"{place}: {message[0].lower()}{message[1:]}") from None
 
 
-def changed(settings: TrainConfig, keys: list[str]) -> list[str]:
-    """Those of the keys that are not at their defaults."""
-    return [key for key in keys if getattr(settings, key) != getattr(TrainConfig(), key)]
+TABLES: dict[str, Any] = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
+TABLE_OF = {key: table for table, kind in TABLES.items() for key in kind.__struct_fields__}
+
+
+def changed(config: Config) -> dict[str, Any]:
+    """The keys of `[data]`, `[model]` and `[train]` that are not at their defaults."""
+    default = Config()
+    pairs = ((getattr(config, t), getattr(default, t), key) for key, t in TABLE_OF.items())
+    return {key: getattr(a, key) for a, b, key in pairs if getattr(a, key) != getattr(b, key)}
+
+
+def with_keys(config: Config, **keys: Any) -> Config:
+    """A copy with other values for these keys, in whichever tables they are."""
+    tables = {
+        table: msgspec.structs.replace(
+            getattr(config, table), **{k: v for k, v in keys.items() if TABLE_OF[k] == table}
+        )
+        for table in TABLES
+    }
+    return msgspec.structs.replace(config, **tables)
 
 
 def _options(info: Any) -> tuple[Any, ...]:

@@ -1,5 +1,7 @@
 """Metrics of raw scores: (scores, targets, weights or None) → a float, in float64 on the host."""
 
+import logging
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -21,20 +23,20 @@ def mae(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
 
 
 def log_loss(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
-    """Mean cross-entropy of logits, for y in [0, 1]."""
-    s, y = _floats(scores, y)
+    """Mean cross-entropy of logits. `y` is any two labels, or probabilities."""
+    s, y = _floats(scores, _positives(y))
     return _mean(np.maximum(s, 0) + np.log1p(np.exp(-abs(s))) - y * s, weight)
 
 
 def accuracy(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
     """The share of rows whose logit is on the side of their label."""
-    s, y = _floats(scores, y)
+    s, y = _floats(scores, _positives(y))
     return _mean((s > 0) == (y > 0.5), weight)
 
 
 def auc(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
     """The chance that a positive outscores a negative, a tie counting ½. NaN for one class."""
-    s, y = _floats(scores, y)
+    s, y = _floats(scores, _positives(y))
     order = np.argsort(s)
     s, y = s[order], y[order]
     w = 1.0 if weight is None else np.asarray(weight, np.float64)[order]
@@ -43,6 +45,8 @@ def auc(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
     negative = np.add.reduceat(w * (1 - y), ties)
     pairs = positive.sum() * negative.sum()
     if pairs == 0 or np.isnan(s[-1]):
+        cause = "the rows hold only one class" if pairs == 0 else "a score is NaN"
+        logging.getLogger("fmjax.metrics").warning("AUC is undefined, because %s", cause)
         return np.nan
     return float(np.sum(positive * (np.cumsum(negative) - negative / 2)) / pairs)
 
@@ -60,6 +64,20 @@ def multiclass_accuracy(scores: ArrayLike, y: ArrayLike, weight: Weight = None) 
     return _mean(np.argmax(scores, 1) == np.asarray(y), weight)
 
 
+def _positives(y: ArrayLike) -> np.ndarray:
+    """Targets from 0 to 1. Of any other two labels, the one that sorts last is positive."""
+    labels = np.asarray(y)
+    numeric = labels.dtype.kind in "biuf"
+    if not labels.size or (numeric and 0 <= labels.min() <= labels.max() <= 1):
+        return labels
+    distinct = np.unique(labels)
+    if len(distinct) == 2 and distinct[1] == distinct[1]:
+        return labels == distinct[1]
+    if distinct.tolist() == [-1]:
+        return labels > 0
+    raise InputError(f"a binary metric needs two labels, not {str(distinct.tolist())[:100]}")
+
+
 def _floats(scores: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     s = np.asarray(scores, np.float64)
     targets = np.asarray(y, np.float64)
@@ -73,6 +91,7 @@ def _mean(values: np.ndarray, weight: Weight) -> float:
 
 
 RANKING = ("ndcg", "recall", "precision", "map", "mrr")
+HIGHER_IS_BETTER = {"auc", "accuracy", *RANKING}  # `fmjax.register` adds to it
 
 
 def ranking(hits: ArrayLike, relevant: ArrayLike) -> dict[str, float]:

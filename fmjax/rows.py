@@ -207,7 +207,10 @@ class Rows:
 
 
 class Dataset(NamedTuple):
-    """Checked rows, sparse or a dense float32 matrix, with float32 targets and optional weights."""
+    """Checked rows, sparse or a dense float32 matrix, with float32 targets and optional weights.
+
+    Where rows have an offset, `y` is [rows, 2]: the target, and what is added to the score.
+    """
 
     x: Any
     y: np.ndarray
@@ -217,6 +220,11 @@ class Dataset(NamedTuple):
     def weights(self) -> np.ndarray:
         """`weight`, written out even if all are ones."""
         return np.ones(len(self.y), np.float32) if self.weight is None else self.weight
+
+    @property
+    def targets(self) -> np.ndarray:
+        """`y` without any offsets."""
+        return self.y if self.y.ndim == 1 else self.y[:, 0]
 
     def take(self, rows: np.ndarray | slice) -> Dataset:
         weight = None if self.weight is None else self.weight[rows]

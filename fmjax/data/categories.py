@@ -48,6 +48,7 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
         buckets: if set, values are hashed into this many features and there are no levels.
         caseless: "Paris" and "PARIS" are one level.
         integer: the levels came as integers, and go back to the user as such.
+        value_type: another type that they came in, as a key of `fmjax.io.cells.FROM_TOKEN`.
         spelling: the format of dates, or the decimal mark of numbers.
         unit: that of numbers.
         missing: the level of a missing value. It is `NA` if that was training's only spelling.
@@ -68,6 +69,7 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
     missing: str = ""
     width: Annotated[int, msgspec.Meta(ge=0, le=100)] = 0
     rules: Count = 1
+    value_type: str = ""
 
     @property
     def size(self) -> int:

@@ -64,6 +64,11 @@ class Examples:
     def __len__(self) -> int:
         return len(self.x)
 
+    @property
+    def weights(self) -> np.ndarray:
+        """`weight`, written out even if all are ones."""
+        return np.ones(len(self), np.float32) if self.weight is None else self.weight
+
     def take(self, rows: np.ndarray) -> Examples:
         weight = None if self.weight is None else self.weight[rows]
         return Examples(self.x.take(rows), self.y.take(rows), weight)
@@ -81,9 +86,9 @@ def concatenate(parts: Sequence[Examples]) -> Examples:
     """The rows of all the parts, end to end."""
     if len(parts) == 1:
         return parts[0]
-    weights = [np.ones(len(p), np.float32) if p.weight is None else p.weight for p in parts]
+    weighted = any(part.weight is not None for part in parts)
     return Examples(
         join_sources([part.x for part in parts]),
         join_columns([part.y for part in parts]),
-        np.concatenate(weights) if any(p.weight is not None for p in parts) else None,
+        np.concatenate([part.weights for part in parts]) if weighted else None,
     )

@@ -14,11 +14,12 @@ from fmjax.data.number_formats import read_numbers
 from fmjax.data.numbers import MAX_KNOTS, Number
 from fmjax.data.summary import MAX_VALUES
 from fmjax.data.vectors import Vector, damping, read_vectors
-from fmjax.io.cells import INTEGER
+from fmjax.io.cells import FROM_TOKEN, INTEGER
 from fmjax.io.table import Column
 
 MIN_REPEATS_FOR_CODES, MIN_REPEATS_FOR_EXACT = 3, 5  # rows for each whole number, on average
 MIN_FILL_OF_IDS = 0.8  # of the integers between the least and the greatest
+_MISSING_TYPES = {"NoneType", "NAType", "NaTType"}
 
 
 class ColumnPart(NamedTuple):
@@ -47,7 +48,7 @@ class CategoryFitter:
     def __init__(self, part: Category, config: DataConfig, is_key: bool = False) -> None:
         self.part, self._config, self._is_key = part, config, is_key
         self.counts: dict[str, int] = {}
-        self._typed_text = False
+        self._types: set[str] = set()
 
     @property
     def hashes(self) -> bool:
@@ -63,15 +64,19 @@ class CategoryFitter:
             self.counts.update(counts)
         else:
             self.counts = counts
-        if not rows.text and isinstance(rows.column.values, list):
-            self._typed_text |= any(
-                isinstance(value, str) and value for value in rows.column.values
-            )
+        if not (rows.text or self.part.part or self.part.delimiter):
+            values = rows.column.distinct().values
+            self._types |= {kind.__name__ for kind in set(map(type, values))} - _MISSING_TYPES
 
     def parts(self, binned: bool) -> list[Part]:
         config, part = self._config, self.part
-        if not (part.part or part.delimiter or self._typed_text):
-            part = replace(part, integer=all(map(INTEGER.fullmatch, filter(None, self.counts))))
+        present = filter(None, self.counts)
+        if "" in self.counts and len(self._types) > 1:
+            self._types.discard("float")  # NaN among values of another type
+        if len(self._types) == 1 and (name := next(iter(self._types))) in FROM_TOKEN:
+            part = replace(part, value_type=name)
+        if not (part.part or part.delimiter or "str" in self._types):
+            part = replace(part, integer=all(map(INTEGER.fullmatch, present)))
         return [part.fitted(self.counts, config.min_count, config.hash_buckets, self._is_key)]
 
 

@@ -10,14 +10,16 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from msgspec.structs import replace
 
 from fmjax.config import DataConfig
 from fmjax.data import column_names
 from fmjax.data.column_types import Facts, declared_kinds, fitter_for, kind_of_few
 from fmjax.data.encoder import TableEncoder, in_id_order
-from fmjax.data.encoding import Encoder
+from fmjax.data.encoding import Encoder, encode
 from fmjax.data.examples import Examples
 from fmjax.data.fitters import ColumnPart, Fitter
+from fmjax.data.number_formats import read_own_numbers
 from fmjax.data.rules import RULES, BadValue
 from fmjax.data.sides import Side, joined
 from fmjax.data.sparse import SparseEncoder
@@ -25,8 +27,10 @@ from fmjax.data.summary import MAX_VALUES, Summary, plain, uniform
 from fmjax.data.target import Target, TargetFitter
 from fmjax.errors import InputError
 from fmjax.io.cells import LISTS
-from fmjax.io.table import Column, Sparse, Table
+from fmjax.io.table import Column, Source, Sparse, Table
 from fmjax.machine import check_fits
+from fmjax.objectives import Objective
+from fmjax.rows import Dataset
 
 MAX_BINNED = 100  # columns of numbers; a wider table is only scaled, unless the user says otherwise
 SUMMARY_VALUES = 2**21  # distinct ones, shared among the columns
@@ -41,11 +45,34 @@ class Schema(NamedTuple):
     encoder: Encoder
     target: Target
 
+    def encode(self, examples: Examples, blocked: bool = False) -> tuple[Dataset, dict[str, int]]:
+        """(the encoded rows, each column's count of unseen values)."""
+        x, unseen = encode(self.encoder, examples.x, blocked=blocked)
+        return Dataset(x, self.targets(examples), examples.weight), unseen
+
+    def targets(self, examples: Examples) -> np.ndarray:
+        """The `y` of a `Dataset`."""
+        y, offsets = self.target.encode(examples.y), self.offsets(examples.x)
+        return y if offsets is None else np.column_stack([y, offsets]).astype(np.float32)
+
+    def offsets(self, source: Source) -> np.ndarray | None:
+        """What is added to each row's score, on the scale of training; None if nothing is."""
+        if (name := self.target.offset_column) is None:
+            return None
+        if not (isinstance(source, Table) and isinstance(self.encoder, TableEncoder)):
+            raise InputError(f"{source.source} has no named columns, so it has no offset {name}")
+        column = self.encoder.aligned(source)[name]
+        offsets = read_own_numbers(column, self.target.decimal)
+        if (missing := np.isnan(offsets)).any():
+            raise column.at_row(missing.argmax(), "the offset is missing")
+        return offsets / self.target.scale
+
 
 def infer_schema(
     passes: Passes,
     config: DataConfig,
     *,
+    objective: Objective | None = None,
     sides: Sequence[Side] = (),
     target: Target | None = None,
     keep_all: bool = False,
@@ -54,6 +81,7 @@ def infer_schema(
     """Infer the schema from all the training rows.
 
     Args:
+        objective: the loss, which may set the task and the scaling of the target.
         target: if it is known already.
         keep_all: drop no column, as later rows may give it a use.
         rules: see `fmjax.data.rules`.
@@ -72,7 +100,7 @@ def infer_schema(
             tables = tables or _TableInference(part.x, config, sides, keep_all, rules)
             tables.summarise(part.x)
         if target is None:
-            labels = labels or TargetFitter(part.y.name, config, rules)
+            labels = labels or TargetFitter(part.y.name, config, objective, rules)
             labels.summarise(part.y, part.weight)
     if encoder is None and tables is None:
         raise InputError(f"{config.train or 'the data'} has no rows")
@@ -86,7 +114,12 @@ def infer_schema(
             if labels:
                 labels.fit(part.y, part.weight)
         encoder = tables.encoder()
-    return Schema(encoder, labels.target() if labels else cast(Target, target))
+    target = labels.target() if labels else cast(Target, target)
+    if config.offset is not None:
+        if tables is None or target.task == "multiclass":
+            raise InputError("data.offset needs a table, and a regression or two classes")
+        target = replace(target, offset_column=tables.offset)
+    return Schema(encoder, target)
 
 
 def infer_encoder(
@@ -110,7 +143,8 @@ class _TableInference:
         self._keep_all, self._rules = keep_all, rules
         table = joined(first, sides)[0]
         names = table.names if config.columns is None else map(table.resolve, config.columns)
-        ignored = set(map(table.resolve, config.ignore))
+        self.offset = None if config.offset is None else first.resolve(config.offset)
+        ignored = {*map(table.resolve, config.ignore), self.offset}
         used = [name for name in dict.fromkeys(names) if name not in ignored]
         declared = declared_kinds(table, config)
         keys = {table.resolve(name) for name in (config.user, config.item) if name is not None}
@@ -130,7 +164,7 @@ class _TableInference:
             for name in used
         }
         self._fitters: dict[str, Fitter] = {}
-        self._dropped: dict[str, str] = {}
+        self._dropped = {self.offset: "it is the offset"} if self.offset else {}
         self._rows = self._fitted_rows = 0
 
     def summarise(self, table: Table) -> None:

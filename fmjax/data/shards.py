@@ -16,6 +16,7 @@ _TYPES = {
     "values": np.float32,
     "lengths": np.int32,
     "y": np.float32,
+    "offset": np.float32,
     "weight": np.float32,
 }
 
@@ -46,9 +47,11 @@ class ShardWriter:
             arrays = {
                 "ids": part.ids,
                 "lengths": part.lengths,
-                "y": data.y[rows],
+                "y": data.targets[rows],
                 "weight": weight[rows],
             }
+            if data.y.ndim == 2:
+                arrays["offset"] = data.y[rows, 1]
             if self._valued:
                 arrays["values"] = part.flat_values
             for name, array in arrays.items():
@@ -104,4 +107,7 @@ class Shards:
         features = len(self._fields)
         x = Rows.from_ragged(ids, values, starts - starts[0], features=features)
         x = Rows(x.ids, x.values, x.starts, features, self._fields)
-        return Dataset(x, array("y", first, end), array("weight", first, end) * self._factor)
+        y = array("y", first, end)
+        if (self._folder / f"{self._names[shard]}.offset").exists():
+            y = np.column_stack([y, array("offset", first, end)])
+        return Dataset(x, y, array("weight", first, end) * self._factor)

@@ -16,7 +16,7 @@ from fmjax.data.summary import Summary
 from fmjax.errors import InputError
 from fmjax.io.cells import MISSING, token
 from fmjax.io.table import Column
-from fmjax.tasks import TASKS, Task, multiclass
+from fmjax.objectives import Objective
 
 MAX_CLASSES = 1000
 
@@ -30,6 +30,8 @@ class Target(msgspec.Struct, dict=True, eq=False):
         offset, scale: a regression is trained on (y − offset) / scale.
         levels: the values of an ordinal target, which is otherwise a regression's.
         decimal, unit, rules: how its text is read as numbers; see `NumberFormat`.
+        minimum: the least value that the loss accepts.
+        offset_column: the input that is added to each row's raw score.
     """
 
     column: str
@@ -42,6 +44,8 @@ class Target(msgspec.Struct, dict=True, eq=False):
     levels: list[float] = []
     unit: str = ""
     rules: Count = 1
+    minimum: float | None = None
+    offset_column: str | None = None
 
     @classmethod
     def of_classes(cls, name: str, labels: Any, task: str = "auto") -> Target:
@@ -58,20 +62,6 @@ class Target(msgspec.Struct, dict=True, eq=False):
     @cached_property
     def labels(self) -> np.ndarray:
         return np.array(self.classes or self.levels, self.dtype)
-
-    @cached_property
-    def objective(self) -> Task:
-        """The task as the model sees it, with metrics in the user's units."""
-        if self.task == "multiclass":
-            return multiclass(len(self.classes))
-        task = TASKS[self.task]
-        if self.task == "binary":
-            return task
-        scaled = {
-            name: lambda *args, metric=metric: self.scale * metric(*args)
-            for name, metric in task.metrics.items()
-        }
-        return task._replace(metrics=dict(scaled))
 
     def check(self) -> None:
         """Validate a deserialised target; raise InputError if it is inconsistent."""
@@ -96,6 +86,9 @@ class Target(msgspec.Struct, dict=True, eq=False):
         values = read_numbers(y, NumberFormat(self.decimal, self.unit, self.rules))
         if (missing := np.isnan(values)).any():
             raise y.at_row(missing.argmax(), "the target is missing (NaN or empty)")
+        if self.minimum is not None and (low := values < self.minimum).any():
+            cause = f"{values[low][0]:g} is below {self.minimum:g}, the least that the loss takes"
+            raise y.at_row(low.argmax(), cause)
         return values
 
     def encode(self, y: Column) -> np.ndarray:
@@ -124,10 +117,17 @@ def _key(label: Any) -> str:
 class TargetFitter:
     """Infers the target in the two passes of `fmjax.data.schema`."""
 
-    def __init__(self, name: str, config: DataConfig, rules: int) -> None:
+    def __init__(
+        self, name: str, config: DataConfig, objective: Objective | None, rules: int
+    ) -> None:
         self._task, self._decimal = config.task, config.decimal
+        self._scaling = objective.scaling if objective else "standard"
+        if self._task == "auto" and objective and objective.task == "regression":
+            self._task = "regression"
         self._summary = Summary(name, every_value=config.task in ("binary", "multiclass"))
-        self._target = Target(name, "regression", rules=rules)
+        self._target = Target(
+            name, "regression", rules=rules, minimum=objective.minimum if objective else None
+        )
         self._moments: list[tuple[float, float, float]] = []  # each part's weight, mean, deviation
         self._levels: set[float] = set()
         self._typed = True
@@ -159,7 +159,7 @@ class TargetFitter:
             self._measure(y, weight)
 
     def target(self) -> Target:
-        if self._target.classes:
+        if self._target.classes or self._scaling == "none":
             return self._target
         weights, means, deviations = np.array(self._moments).T
         size = max(abs(means).max(), deviations.max()) or 1.0  # the squares must not overflow
@@ -176,6 +176,9 @@ class TargetFitter:
         size = abs(values).max() or 1.0
         mean = np.average(values / size, weights=weight)
         deviation = np.average((values / size - mean) ** 2, weights=weight) ** 0.5
+        if self._scaling == "robust":  # outliers must not shrink the other rows to nothing
+            mean = np.median(values / size)
+            deviation = 1.4826 * np.median(abs(values / size - mean)) or deviation
         total = len(values) if weight is None else weight.sum(dtype=np.float64)
         self._moments.append((total, mean * size, deviation * size))
         if self._task == "ordinal":

@@ -8,19 +8,24 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_array, check_random_state
 
-from fmjax.config import Config, DataConfig, ModelConfig, Reading, TrainConfig, convert
+from fmjax.config import TABLES, Config, Reading, convert
 from fmjax.data.column_types import KINDS
+from fmjax.data.examples import Examples
 from fmjax.data.sides import Side
 from fmjax.errors import InputError
+from fmjax.estimators.parameters import LISTS, RENAMED
 from fmjax.files import StrPath
 from fmjax.fitted.model import Fitted
 from fmjax.io.layout import Expected
 from fmjax.io.sources import as_source, is_path, read
 from fmjax.io.table import Source, Table
-from fmjax.training.custom import Custom
+from fmjax.training.driver import fit
+from fmjax.training.method import Method
+from fmjax.training.problem import prepare
+from fmjax.training.progress import print_problem
+from fmjax.user_code import UserCode
 
-TABLES = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
-_LISTS = (*KINDS, "ignore", "date_parts", "context", "user_features", "item_features")
+_LISTS = {*KINDS, *LISTS, "date_parts", "metrics"}
 CODE = ("model", "loss", "optimizer", "callback")  # each may be an object of the user's own
 
 
@@ -29,6 +34,8 @@ class BaseFM(BaseEstimator):
 
     _task: ClassVar[str]
     model_: Fitted
+    side_tables: Any
+    verbose: bool
 
     def save(self, path: StrPath) -> None:
         """Write the model to one file, for `fmjax.load`."""
@@ -54,16 +61,13 @@ class BaseFM(BaseEstimator):
         """An `Explanation`: each column's Shapley value in each row."""
         return self._fitted().explain(X, **options)
 
-    def _settings(self, update: bool = False) -> tuple[Config, Custom]:
+    def _settings(self, update: bool = False) -> tuple[Config, UserCode]:
         values = {name: _plain(value) for name, value in self.get_params(deep=False).items()}
         code = {n: values.pop(n) for n in CODE if not isinstance(values.get(n), str | None)}
         seed = values["random_state"]
         seed = seed if isinstance(seed, int) else int(check_random_state(seed).randint(2**31))
-        values |= {
-            "name": values.get("model"),
-            "seed": seed,
-            "split_seed": seed,
-        }
+        values |= {key: values.get(name) for key, name in RENAMED.items()}
+        values |= {"seed": seed, "split_seed": seed}
         for name in _LISTS:
             values.setdefault(name, None)
             values[name] = [values[name]] if isinstance(values[name], str | int) else values[name]
@@ -81,7 +85,21 @@ class BaseFM(BaseEstimator):
             }
             for table, kind in TABLES.items()
         }
-        return convert(tables, Config), Custom(**{name: getattr(self, name) for name in code})
+        return convert(tables, Config), UserCode(**{name: getattr(self, name) for name in code})
+
+    def _train(
+        self, method: Method, train: Examples, validation: Examples | None, **options: Any
+    ) -> Fitted:
+        """Fit, and keep what training reports. The options are those of `prepare`."""
+        sides = sides_of(train.x, self.side_tables)
+        problem = prepare(train, validation, method, sides=sides, **options)
+        if self.verbose:
+            print_problem(problem)
+        found = fit(problem, method, progress=bool(self.verbose))
+        self.history_, self.best_epoch_ = found.history, found.best_epoch
+        self.validation_, self.executor_ = found.validation, found.executor
+        self.diagnostics_ = found.diagnostics
+        return found.model
 
     def _fitted(self) -> Fitted:
         if not hasattr(self, "model_"):

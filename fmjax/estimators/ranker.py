@@ -1,19 +1,20 @@
 """The ranker."""
 
 import logging
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from fmjax.data.interactions import interactions
 from fmjax.errors import InputError
-from fmjax.estimators.base import BaseFM, checked, sides_of
+from fmjax.estimators.base import BaseFM, checked
+from fmjax.estimators.parameters import with_parameters
 from fmjax.fitted.ranking_evaluation import evaluate_ranking
-from fmjax.training.rank import fit_ranker
+from fmjax.training.method import choose_method
 
 
-@dataclass(eq=False, repr=False)
+@with_parameters(ranks=True)
 class FMRanker(BaseFM):
     """A factorization machine that ranks items, from a table of interactions.
 
@@ -31,35 +32,11 @@ class FMRanker(BaseFM):
     user: Any = "user"
     item: Any = "item"
     _: KW_ONLY
-    context: Any = None
-    user_features: Any = None
-    item_features: Any = None
+    rank: int = 32
+    k: int = 10
     side_tables: Any = None
     weight: Any = None
     time: Any = None
-    label: Any = None
-    rank: int = 32
-    loss: str | None = None
-    negatives: int | None = None
-    optimizer: str = "adagrad"
-    learning_rate: float | None = None
-    l2: float | str = "auto"
-    epochs: int | None = None
-    batch_size: int | None = None
-    early_stopping: bool = True
-    validation_fraction: float | None = None
-    split: str = "random"
-    k: int = 10
-    categorical: Any = None
-    numeric: Any = None
-    multivalued: Any = None
-    dates: Any = None
-    vectors: Any = None
-    text: Any = None
-    ignore: Any = None
-    date_format: str | None = None
-    decimal: str | None = None
-    threads: int | None = None
     random_state: Any = 0
     verbose: bool = False
 
@@ -67,18 +44,14 @@ class FMRanker(BaseFM):
 
     def fit(self, table: Any, y: None = None, eval_set: Any = None) -> Self:
         """`eval_set` is a table of other interactions, to stop early on."""
-        config, custom = self._settings()
         if y is not None:
             raise InputError("a ranker takes no y; give validation rows as eval_set=")
-        if custom.given:
-            raise InputError("a ranker takes its loss and optimizer by name")
-        train = interactions(checked(table, fitting=True), config.data, training=True)
-        held = None if eval_set is None else interactions(checked(eval_set), config.data, False)
-        found = fit_ranker(
-            train, held, config, sides_of(train.x, self.side_tables), progress=self.verbose
-        )
-        self.model_, self.history_, self.validation_ = found.model, found.history, found.validation
-        if dropped := getattr(found.model.encoder, "dropped", None):
+        method = choose_method(*self._settings(), has_sides=bool(self.side_tables))
+        data = method.config.data
+        train = interactions(checked(table, fitting=True), data, training=True)
+        held = None if eval_set is None else interactions(checked(eval_set), data, False)
+        self.model_ = self._train(method, train, held)
+        if dropped := getattr(self.model_.encoder, "dropped", None):
             logging.getLogger("fmjax").warning("FMRanker ignores these columns: %s", dropped)
         return self
 

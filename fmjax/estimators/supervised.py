@@ -1,37 +1,39 @@
 """The classifier and the regressor."""
 
 import os
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
-import cloudpickle
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
+from fmjax import user_code
+from fmjax.config import TABLES
 from fmjax.data.examples import Examples
 from fmjax.data.target import Target
 from fmjax.errors import InputError
-from fmjax.estimators.base import CODE, TABLES, BaseFM, checked, sides_of
+from fmjax.estimators.base import CODE, BaseFM, checked
+from fmjax.estimators.parameters import with_parameters
 from fmjax.files import StrPath
 from fmjax.fitted.loading import load
 from fmjax.fitted.model import Fitted
 from fmjax.io.frames import as_column
 from fmjax.io.table import Sparse, Table
-from fmjax.training.driver import fit
-from fmjax.training.problem import prepare
-from fmjax.training.progress import print_problem
+from fmjax.objectives import BUILT_IN
+from fmjax.training.method import choose_method
 
 
-@dataclass(eq=False, repr=False)
+@with_parameters(ranks=False)
 class _Estimator(BaseFM):
     """The parameters are the config's keys, and docs/config.md describes them. These differ:
 
     Args:
         model: a name, or a `Model` of your own.
         optimizer: a name, or any optax transformation.
-        loss: a name, or a function of (score, target).
+        model_options: the config's `model.options`.
+        loss: a name, an objective from `make_loss`, or a function of (score, target).
         ordinal: fit a regressor's target by ordered probit, with the solver "gibbs" or "als".
         side_tables: {key column: frame}, joined by that column and saved with the model.
         callback: called with an `Epoch` after each one.
@@ -48,58 +50,11 @@ class _Estimator(BaseFM):
 
     rank: int = 16
     _: KW_ONLY
-    model: Any = "fm"
-    order: int = 3
-    hidden: Any = (64,)
-    buckets: int | None = None
-    solver: str = "optax"
     optimizer: Any = None
-    loss: Any = None
-    learning_rate: float | None = None
-    schedule: str | None = None
-    clip: float | None = None
-    l2: float | str = "auto"
-    l1: float = 0.0
-    initializer: str = "normal"
-    init_scale: float = 0.01
-    epochs: int | None = None
-    batch_size: int | None = None
-    shuffle: bool = True
-    average: bool | str = "auto"
-    early_stopping: bool = True
-    patience: int = 3
-    monitor: str | None = None
-    burn_in: int | None = None
-    draws: int = 500
-    max_megabytes: float = 256.0
-    chains: int = 1
     ordinal: bool = False
-    groups: Any = None
-    implicit: Any = None
-    validation_fraction: float | None = None
-    split: str = "random"
-    split_column: Any = None
-    refit: bool | str = "auto"
-    categorical: Any = None
-    numeric: Any = None
-    multivalued: Any = None
-    dates: Any = None
-    vectors: Any = None
-    text: Any = None
-    ignore: Any = None
-    numbers: str = "auto"
-    date_parts: Any = None
-    date_format: str | None = None
-    decimal: str | None = None
-    min_count: int = 1
-    hash_buckets: int | None = None
     side_tables: Any = None
-    user: Any = None
-    item: Any = None
-    devices: int | str | None = None
-    shard_tables: bool = False
-    executor: str = "auto"
-    threads: int | None = None
+    decimal: str | None = None
+    date_format: str | None = None
     callback: Any = None
     random_state: Any = 0
     verbose: bool = False
@@ -114,15 +69,20 @@ class _Estimator(BaseFM):
         return self._fit(X, y, sample_weight, eval_set, None, None, update=False)
 
     @classmethod
-    def load(cls, path: StrPath, model: Any = None) -> Self:
-        """A saved model as an estimator, which `partial_fit` can go on training."""
-        fitted = load(path, model)
+    def load(cls, path: StrPath, model: Any = None, loss: Any = None) -> Self:
+        """A saved model as an estimator, which `partial_fit` can go on training.
+
+        Args:
+            model, loss: your own, if it was trained with them.
+        """
+        fitted = load(path, model, loss)
         if (fitted.target.task == "regression") != (cls._task == "regression"):
             raise InputError(f"{path} holds a {fitted.target.task} model")
         config, names = fitted.config, cls._get_param_names()
         tables = [getattr(config, table) for table in TABLES]
         values = {n: getattr(t, n) for t in tables for n in t.__struct_fields__ if n in names}
         values |= {"model": model or config.model.name, "random_state": config.train.seed}
+        values |= {"loss": loss or config.train.loss, "model_options": config.model.options}
         values["ordinal"] = config.data.task == "ordinal"
         return cls(**values)._adopt(fitted, getattr(fitted.encoder, "inputs", None))
 
@@ -145,7 +105,7 @@ class _Estimator(BaseFM):
     def _fit(
         self, X: Any, y: Any, weight: Any, eval_set: Any, classes: Any, start: Any, update: bool
     ) -> Self:
-        config, custom = self._settings(update)
+        method = choose_method(*self._settings(update), start)
         source = self._input(X, update) if start else checked(X, fitting=True)
         train = Examples.of(source, _targets(y), weight)
         if isinstance(eval_set, list) and len(eval_set) == 1:  # as gradient-boosting tools take it
@@ -156,24 +116,8 @@ class _Estimator(BaseFM):
                 raise InputError("eval_set must be (X, y) or (X, y, sample_weight)")
             validation = Examples.of(checked(eval_set[0]), _targets(eval_set[1]), *eval_set[2:])
         target = None if start else self._target(_targets(y), classes)
-        sides = sides_of(source, self.side_tables)
-        problem = prepare(
-            train,
-            validation,
-            config,
-            sides=sides,
-            target=target,
-            start=start,
-            update=update,
-            standardise=custom.loss is None,
-        )
-        if self.verbose:
-            print_problem(problem)
-        found = fit(problem, config, custom, start=start, progress=bool(self.verbose))
-        self.history_, self.best_epoch_ = found.history, found.best_epoch
-        self.validation_, self.executor_ = found.validation, found.executor
-        self.diagnostics_ = found.diagnostics
-        return self._adopt(found.model, getattr(problem.encoder, "inputs", None))
+        fitted = self._train(method, train, validation, target=target, update=update)
+        return self._adopt(fitted, getattr(fitted.encoder, "inputs", None))
 
     def _target(self, y: np.ndarray, classes: Any) -> Target | None:
         return None
@@ -192,7 +136,7 @@ class _Estimator(BaseFM):
         trained = self._fitted().config.data
         if isinstance(X, str | os.PathLike):
             return X
-        source = checked(X)
+        source = checked(self._fitted().broadcast(X))
         if isinstance(source, Table):  # `set_params` may state a format after the fit
             now, then = (self.decimal, self.date_format), (trained.decimal, trained.date_format)
             source = source.stating(
@@ -218,11 +162,14 @@ class _Estimator(BaseFM):
         """optax transformations are closures, which the standard pickle refuses."""
         state = dict(super().__getstate__())
         code = {name: state.pop(name) for name in CODE}
-        return state | {"_code": cloudpickle.dumps(code)}
+        return state | {"_code": user_code.dumps(code)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        super().__setstate__(cloudpickle.loads(state.pop("_code")) | state)
+        super().__setstate__(user_code.loads(state.pop("_code")) | state)
+        model, loss = state.get("model_"), self.__dict__["loss"]
+        if model and callable(loss) and model.config.train.loss == "custom" and not model.code.loss:
+            model.code = model.code._replace(loss=loss).checked()  # release 0.2.0 kept it only here
 
 
 class FMClassifier(ClassifierMixin, _Estimator):
@@ -263,6 +210,28 @@ class FMClassifier(ClassifierMixin, _Estimator):
 class FMRegressor(RegressorMixin, _Estimator):
     __doc__ = f"A factorization machine for a numeric target.\n\n{_Estimator.__doc__}"
     _task = "regression"
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """How well it does by the loss that it was trained with. Higher is better.
+
+        Returns:
+            R² for the squared loss. For the other built-in losses, D²: the share of the best
+            constant's loss that the model removes. For a loss of your own, minus its mean.
+        """
+        model = self._fitted()
+        task = model.task
+        if "loss" not in task.metrics:
+            return float(super().score(X, y, sample_weight))
+        rows = Examples.of(model.source(self._input(X)), _targets(y), sample_weight)
+        targets, mean_loss = (
+            model.schema.targets(rows),
+            lambda s: task.evaluate(s, targets, rows.weight)["loss"],
+        )
+        loss = mean_loss(model.predictor.scores(model.encoded(rows.x).x))
+        if model.config.train.loss not in BUILT_IN:
+            return -loss
+        constant = mean_loss(np.full(len(rows), task.best_constant(targets, rows.weight)))
+        return 1 - loss / constant if constant > 0 else float(loss <= 0)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One more pass, over these rows. New categories get new rows of the tables."""

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fmjax.arrays import aligned, finite_floats
+from fmjax.arrays import aligned, checked_column, finite_floats
 from fmjax.blocks import Blocked, Collapsed
 from fmjax.errors import InputError
 from fmjax.executors.choice import Executor
@@ -17,7 +17,6 @@ from fmjax.models.forms import Params
 from fmjax.rows import Rows
 from fmjax.solvers.backends import Backend, OnHost
 from fmjax.solvers.stages import SweepData, stage_bounds, staged
-from fmjax.tasks import checked_column
 
 MAX_CLASSES = 100
 MAX_COPIES = 200_000_000  # latents of a weighted probit

@@ -12,12 +12,12 @@ from jax import Array
 
 from fmjax.arrays import bucket, pad
 from fmjax.errors import InputError
-from fmjax.models.interface import Model, Tree
+from fmjax.models.interface import Model, Tree, split
 from fmjax.rows import Batch, Dataset, Rows
 from fmjax.solvers.sgd import Sgd, State, complete
 
 STEPS = 64  # in one call at most
-SCORED_ENTRIES = 2**19  # in one call at most
+SCORED_ENTRIES, SCORED_FLOATS = 2**19, 2**23  # in one call at most; the second once gathered
 
 
 class XlaTrainer:
@@ -162,7 +162,10 @@ def xla_scores(model: Model, params: Tree, x: Rows | np.ndarray) -> np.ndarray:
 
 
 def _scores(model: Model, params: Tree, x: Rows | np.ndarray, width: int) -> np.ndarray:
-    step = bucket(max(1, SCORED_ENTRIES // max(width, 1)), 2)
+    tables = jax.tree.leaves(split(model.tables, params)[1])
+    floats = sum(table.size // len(table) for table in tables)  # of one feature
+    per_row = floats * max(width, 1) if isinstance(x, Rows) else floats
+    step = bucket(max(1, min(SCORED_ENTRIES // max(width, 1), SCORED_FLOATS // per_row)), 2)
     pieces = []
     for first in range(0, max(len(x), 1), step):
         part = x[first : first + step]

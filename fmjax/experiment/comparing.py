@@ -1,4 +1,4 @@
-"""Tabulate runs: those that differ only in their seeds or fold make one row."""
+"""Tabulate runs: those that differ only in their seeds or fold, and not in code, make one row."""
 
 import json
 import tomllib
@@ -87,6 +87,8 @@ def summarise(records: list[Record]) -> Summary:
             for key, value in values.items()
             if f"{table}.{key}" not in SEEDS
         }
+        code = record.get("code") or record.get("metrics", {}).get("code", {})
+        settings |= {f"code.{kind}": label for kind, label in code.items()}
         groups.setdefault(json.dumps(settings, sort_keys=True), (settings, []))[1].append(record)
     every = dict.fromkeys(key for settings, _ in groups.values() for key in settings)
     keys = [key for key in every if len({s.get(key) for s, _ in groups.values()}) > 1]

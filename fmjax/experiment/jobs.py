@@ -14,9 +14,6 @@ import optax
 
 import fmjax
 from fmjax.config import Config
-from fmjax.data.crosses import with_crosses
-from fmjax.data.rules import RULES
-from fmjax.errors import InputError
 from fmjax.experiment import report
 from fmjax.experiment.inputs import Inputs, read_inputs
 from fmjax.experiment.streaming import stream_problem, streams
@@ -24,10 +21,10 @@ from fmjax.fitted.evaluation import Tally
 from fmjax.fitted.model import Fitted
 from fmjax.rows import Dataset
 from fmjax.training.checkpoints import Checkpoints
-from fmjax.training.custom import Custom
 from fmjax.training.driver import fit
+from fmjax.training.method import Method
 from fmjax.training.problem import Problem, prepare
-from fmjax.training.rank import fit_ranker
+from fmjax.training.rank_problem import RankProblem
 
 SPLITS = ("train", "validation", "test")
 
@@ -58,101 +55,71 @@ class Run:
 
 
 class Job(NamedTuple):
-    """The data of a run. Ranking has no `problem`; rows that stream have no `inputs`.
+    """The data of a run.
 
     Attributes:
         test: model → its evaluation on the test rows, if there are any.
     """
 
-    inputs: Inputs | None
-    problem: Problem | None
+    problem: Problem | RankProblem
     test: Callable[[Fitted], dict[str, Any]] | None
     headerless: int | None
 
 
-def load_job(
-    config: Config, custom: Custom, start: Fitted | None = None, rules: int = RULES
-) -> Job:
-    if not streams(config):
-        return job_of(read_inputs(config.data, start), config, custom, start, rules)
-    problem, reader, shards = stream_problem(config, custom.loss is None, rules)
+def load_job(method: Method) -> Job:
+    data = method.config.data
+    if not streams(method):
+        return job_of(read_inputs(data, method.start), method)
+    problem, reader, shards = stream_problem(method)
 
     def test(model: Fitted) -> dict[str, Any]:
         if shards is None:
-            return model.evaluate_parts(reader.chunks(config.data.test or ""))
+            return model.evaluate_parts(reader.chunks(data.test or ""))
         return _tallied(model, map(shards.read, range(len(shards.sizes))))
 
-    return Job(None, problem, test if shards or config.data.test else None, reader.headerless)
+    return Job(problem, test if shards or data.test else None, reader.headerless)
 
 
-def job_of(
-    inputs: Inputs, config: Config, custom: Custom, start: Fitted | None = None, rules: int = RULES
-) -> Job:
-    problem, test = None, inputs.test
-    if config.data.task != "ranking":
-        problem = prepare(
-            inputs.train,
-            inputs.validation,
-            config,
-            sides=inputs.sides,
-            start=start,
-            update=bool(start),
-            standardise=custom.loss is None,
-            rules=rules,
-        )
-    elif custom.given:
-        raise InputError("ranking takes no model, loss, optimizer or callback of your own")
-    return Job(
-        inputs, problem, (lambda m: m.evaluate_parts([test])) if test else None, inputs.headerless
-    )
+def job_of(inputs: Inputs, method: Method) -> Job:
+    test, update = inputs.test, method.start is not None
+    problem = prepare(inputs.train, inputs.validation, method, sides=inputs.sides, update=update)
+    return Job(problem, (lambda m: m.evaluate_parts([test])) if test else None, inputs.headerless)
 
 
 def _tallied(model: Fitted, parts: Iterable[Dataset]) -> dict[str, Any]:
-    tally = Tally(model.target, model.record.baseline)
+    tally = Tally(model.task, model.record.baseline)
     for x, y, weight in parts:
-        tally.add(model.scores(x), y, weight, {})
+        tally.add(model.predictor.for_metrics(x), y, weight, {})
     return tally.result()
 
 
 def solve(
     job: Job,
-    config: Config,
-    custom: Custom,
-    start: Fitted | None = None,
+    method: Method,
     progress: bool = False,
     began: float | None = None,
     checkpoints: Checkpoints | None = None,
 ) -> Run:
     """Fit and evaluate."""
-    fitting = time.perf_counter()
-    inputs, problem, test, headerless = job
-    if problem is not None:
-        found = fit(
-            problem, config, custom, start=start, progress=progress, checkpoints=checkpoints
-        )
-    else:
-        assert inputs is not None
-        found = fit_ranker(
-            *inputs[:2], config, inputs.sides, progress=progress, checkpoints=checkpoints
-        )
+    fitting, config = time.perf_counter(), method.config
+    problem, test, headerless = job
+    found = fit(problem, method, progress, checkpoints)
     trained = time.perf_counter()
     model = found.model
     model.record.headerless = model.record.headerless or headerless
     results = {"validation": found.validation} if found.validation else {}
     if test:
         results["test"] = test(model)
-    if problem and not results:  # for want of better, a sample of the training rows
+    if isinstance(problem, Problem) and not results:  # for want of better, some training rows
         rows = slice(None, None, -(-len(problem.everything.y) // 100_000))
-        x, y, weight = problem.everything.take(rows)
-        x = with_crosses(x, model.crosses) if model.crosses else x
-        results = {"train": _tallied(model, [Dataset(x, y, weight)])}
+        results = {"train": _tallied(model, [problem.everything.take(rows)])}
     metrics: dict[str, Any] = {split: result["metrics"] for split, result in results.items()}
-    for key in ("baseline", "unseen", "calibration"):
+    for key in ("baseline", "unseen", "calibration", "undefined"):
         metrics[key] = {split: result[key] for split, result in results.items() if key in result}
     metrics |= {
-        "rows": {s: result["rows"] for s, result in results.items()}
-        | {"train": problem.rows if problem else len(inputs[0]) if inputs else 0},
-        "unmatched": problem.unmatched if problem else {},
+        "rows": {s: result["rows"] for s, result in results.items()} | {"train": problem.rows},
+        "unmatched": problem.unmatched,
+        "code": method.code.fingerprints(config),
         "task": model.target.task,
         "features": model.encoder.features,
         "epochs": len(found.history),

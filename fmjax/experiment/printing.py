@@ -30,6 +30,11 @@ def print_unseen(shares: dict[str, float], where: str) -> None:
         print(printable(f"{where} with an unseen value: {', '.join(listed)}"))
 
 
+def _print_undefined(reasons: dict[str, str], prefix: str) -> None:
+    for name, reason in reasons.items():
+        print(printable(f"{prefix}{name} is undefined: {reason}"))
+
+
 def print_run(metrics: dict[str, Any], folder: Path | None) -> None:
     refit = ", then refitted on all rows" * metrics["refitted"]
     print(f"executor: {metrics['executor']} ({metrics['executor_reason']})")
@@ -40,6 +45,8 @@ def print_run(metrics: dict[str, Any], folder: Path | None) -> None:
         print("R-hat: " + ", ".join(f"{k.replace('_', ' ')} {v:.2f}" for k, v in found.items()))
     print(f"{kept}{refit}; {metrics['seconds']:.1f} s")
     print_table(metric_rows(metrics, metrics["baseline"]))
+    for split, reasons in metrics.get("undefined", {}).items():
+        _print_undefined(reasons, f"{split} ")
     print_unseen(metrics["unseen"].get("test", {}), "test rows")
     if folder is not None:
         print(printable(f"saved in {folder}"))
@@ -48,6 +55,7 @@ def print_run(metrics: dict[str, Any], folder: Path | None) -> None:
 def print_evaluation(found: dict[str, Any]) -> None:
     print(f"{found['rows']:,} rows")
     print_table(metric_rows({"model": found["metrics"]}, {"model": found["baseline"]}))
+    _print_undefined(found.get("undefined", {}), "")
     if bins := found["calibration"]:
         print("calibration, from low predictions to high")
         print_table([list(bins[0]), *(list(part.values()) for part in bins)])

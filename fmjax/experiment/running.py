@@ -6,7 +6,6 @@ import json
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +14,13 @@ import optax
 
 from fmjax.config import READING_KEYS, Config
 from fmjax.data.column_types import KINDS
-from fmjax.data.rules import RULES
 from fmjax.errors import InputError
 from fmjax.experiment import folders, report
 from fmjax.experiment.comparing import read_record
 from fmjax.experiment.inputs import data_names, fingerprint
 from fmjax.experiment.jobs import Run, load_job, solve
 from fmjax.experiment.plots import draw_curves
-from fmjax.experiment.printing import print_run, print_table
+from fmjax.experiment.printing import print_run
 from fmjax.experiment.settings import (
     ConfigLike,
     config_path,
@@ -38,9 +36,11 @@ from fmjax.io.manifest import MODEL_FILE, RUN_FILES, Manifest
 from fmjax.io.overlap import check_outputs
 from fmjax.losses import Loss
 from fmjax.models.interface import Model
-from fmjax.training.checkpoints import Checkpoints, check_same
-from fmjax.training.custom import Custom
+from fmjax.objectives import Objective
+from fmjax.training.checkpoints import CODE, Checkpoints, check_same
+from fmjax.training.method import choose_method
 from fmjax.training.progress import print_problem
+from fmjax.user_code import UserCode
 
 _ENCODING = ("task", "columns", "ignore", *KINDS, "numbers", "min_count", "hash_buckets")
 _HARDWARE = ("threads", "devices", "shard_tables", "checkpoint_seconds", "start")
@@ -54,7 +54,7 @@ def run(
     resume: bool = False,
     verbose: bool = False,
     model: Model | dict[str, Any] | None = None,
-    loss: Loss | str | None = None,
+    loss: Loss | Objective | str | None = None,
     optimizer: optax.GradientTransformation | str | None = None,
     callback: Callable[..., Any] | None = None,
     **overrides: Any,
@@ -72,25 +72,28 @@ def run(
         overrides: such as `rank=8`, `train__epochs=3` or `**{"train.epochs": 3}`.
     """
     began = time.perf_counter()
-    custom, overrides = split_custom(model, loss, optimizer, callback, overrides)
+    code, overrides = split_code(model, loss, optimizer, callback, overrides)
     settings = load_config(config, overrides)
     if settings.sweep is not None:
         raise InputError("the config has a [sweep] table; use `fmjax sweep`, or remove the table")
-    start = load(settings.train.start, custom.model) if settings.train.start else None
+    start = load(settings.train.start, *code[:2]) if settings.train.start else None
     if start is not None:
         settings = _continued(start, config, overrides, settings)
         given = {key: getattr(settings.data, key) for key in READING_KEYS}
         changed = {key for key in given if given[key] != getattr(start.config.data, key)}
         start = start.with_reading(**{key: given[key] for key in changed})
+    method = choose_method(settings, code, start)
     if out is None and resume:
         raise InputError("resuming needs the run's folder: give --out")
     first_host, checkpoints = jax.process_index() == 0, None
     if out is not None:
         out = Path(out)
         checkpoints = Checkpoints(
-            out, partial(_identity, settings), settings.train.checkpoint_seconds
+            out,
+            lambda: _identity(method.config, method.code.fingerprints(method.config)),
+            settings.train.checkpoint_seconds,
         )
-        if resume and not checkpoints.resume() and (done := _finished(out, checkpoints, custom)):
+        if resume and not checkpoints.resume() and (done := _finished(out, checkpoints, code)):
             if verbose and first_host:
                 print_run(done.metrics, out)
             return done
@@ -104,11 +107,12 @@ def run(
         if not resume:
             checkpoints.clear()
     verbose &= first_host
-    job = load_job(settings, custom, start, checkpoints.rules if checkpoints else RULES)
-    if verbose and job.problem:
+    method = method._replace(rules=checkpoints.rules) if checkpoints else method
+    job = load_job(method)
+    if verbose:
         print_problem(job.problem)
     with checkpoints.catching_interrupts() if checkpoints else nullcontext():
-        done = solve(job, settings, custom, start, verbose, began, checkpoints)
+        done = solve(job, method, verbose, began, checkpoints)
     if checkpoints and isinstance(out, Path) and first_host:
         done.metrics["data_hash"] = checkpoints.identity()["the data"]
         with folders.replacing(out, overwrite or resume) as scratch:
@@ -116,13 +120,11 @@ def run(
         checkpoints.clear()
         done = dataclasses.replace(done, folder=out)
     if verbose:
-        if not job.problem:
-            print_table(done.model.encoder.describe())
         print_run(done.metrics, done.folder)
     return done
 
 
-def _identity(config: Config, data_hash: str | None = None) -> dict[str, Any]:
+def _identity(config: Config, code: Any, data_hash: str | None = None) -> dict[str, Any]:
     """What a resumed run must share: all but where the files are, and what it runs on."""
     values = plain(config)
     for table in [values["data"], *values["data"]["join"]]:
@@ -134,10 +136,11 @@ def _identity(config: Config, data_hash: str | None = None) -> dict[str, Any]:
     flat = {
         key: value for key, value in flat.items() if key.removeprefix("train.") not in _HARDWARE
     }
+    flat |= {} if code is None else {CODE: code}
     return flat | {"the data": data_hash or fingerprint(config.data)}
 
 
-def _finished(out: Path, checkpoints: Checkpoints, custom: Custom) -> Run | None:
+def _finished(out: Path, checkpoints: Checkpoints, code: UserCode) -> Run | None:
     """The run in `out`, if it ended. A folder that holds anything else is refused."""
     manifest = Manifest(out)
     if not (manifest.exists() or folders.is_empty(out)):
@@ -146,22 +149,26 @@ def _finished(out: Path, checkpoints: Checkpoints, custom: Custom) -> Run | None
         return None
     metrics = read_record(out / "metrics.json")["metrics"]
     config = load_config(out / "config.toml")
-    check_same(_identity(config, metrics.get("data_hash", "?")), checkpoints.identity(), out)
+    check_same(
+        _identity(config, metrics.get("code"), metrics.get("data_hash", "?")),
+        checkpoints.identity(),
+        out,
+    )
     with (out / "history.csv").open() as file:
         history = [{key: float(x) for key, x in row.items()} for row in csv.DictReader(file)]
-    return Run(config, load(out, custom.model), metrics, history, out)
+    return Run(config, load(out, *code[:2]), metrics, history, out)
 
 
-def split_custom(
+def split_code(
     model: Any, loss: Any, optimizer: Any, callback: Any, overrides: dict[str, Any]
-) -> tuple[Custom, dict[str, Any]]:
+) -> tuple[UserCode, dict[str, Any]]:
     """Names and tables are overrides; anything else is the user's code."""
     given = {"model": model, "loss": loss, "optimizer": optimizer}
     named = {key: value for key, value in given.items() if isinstance(value, str | dict)}
-    custom = Custom(callback=callback, **{key: given[key] for key in given.keys() - named})
+    code = UserCode(callback=callback, **{key: given[key] for key in given.keys() - named})
     if isinstance(model, str):
         named["model"] = {"name": model}
-    return custom, named | overrides
+    return code, named | overrides
 
 
 def write_run(done: Run, folder: Path) -> None:
@@ -179,7 +186,7 @@ def write_run(done: Run, folder: Path) -> None:
 def _continued(start: Fitted, config: ConfigLike, overrides: Any, given: Config) -> Config:
     """The settings of `start`, under those that are given now."""
     if start.target.task == "ranking":
-        raise InputError("a ranker cannot go on training; fit it again, or fold in new users")
+        return given  # which `choose_method` refuses
     earlier = plain(start.config)
     for key in ("epochs", "start"):
         earlier["train"].pop(key, None)

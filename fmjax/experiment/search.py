@@ -7,10 +7,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from fmjax.config import Config, Settings, SweepConfig, convert
+from fmjax.config import TABLE_OF, Config, Settings, SweepConfig, changed, convert, with_keys
 from fmjax.errors import InputError
 from fmjax.experiment.settings import full_key, load_config
-from fmjax.models.registry import MODELS
+from fmjax.models.registry import MODELS, OWN_KEYS, settings_of
+from fmjax.objectives import OBJECTIVES, keywords
+from fmjax.training.solver_table import SOLVERS, takes
 
 MAX_TRIALS = 100_000
 
@@ -49,10 +51,49 @@ def trials(config: Config) -> list[Config]:
         raise InputError(f"the grid has more than {MAX_TRIALS:,} points; use method = 'random'")
     else:
         points = itertools.product(*space.values())
-    found = list(dict.fromkeys(load_config(base, dict(zip(space, p, strict=True))) for p in points))
+    configs = (load_config(base, dict(zip(space, point, strict=True))) for point in points)
+    found = list({repr(trial): trial for trial in configs}.values())
     for name in {trial.model.name for trial in found} - {*MODELS, "custom"}:
         raise InputError(f"model.name must be one of {', '.join(MODELS)}, not {name!r}")
     return found
+
+
+def numbered(configs: list[Config]) -> dict[int, Config]:
+    """The trials by their numbers, each without the settings that apply only to other trials.
+
+    A grid over models and `order` so has one trial for a model that takes no order.
+    """
+    idle = [_idle_settings(config) for config in configs]
+    everywhere, found = set.intersection(*idle), dict[str, tuple[int, Config]]()
+    for number, (config, keys) in enumerate(zip(configs, idle, strict=True), 1):
+        for key, _, option in (key.partition(".") for key in keys - everywhere):
+            value = getattr(getattr(Config(), TABLE_OF[key]), key)
+            if option:
+                value = {
+                    k: v for k, v in changed(config).get(key, {}).items() if k != option
+                } or None
+            config = with_keys(config, **{key: value})
+        found.setdefault(repr(config), (number, config))
+    return dict(found.values())
+
+
+def _idle_settings(config: Config) -> set[str]:
+    """Those that this trial's model, loss, optimiser or solver does not take."""
+    model, train = config.model, config.train
+    idle = set() if train.optimizer == "ftrl" else {"l1"}
+    if model.name in MODELS:
+        own = keywords(MODELS[model.name], 0)
+        idle |= {f"options.{key}" for key in model.options or () if key not in own}
+        idle |= set(OWN_KEYS) - set(settings_of(model.name))
+    if train.loss in OBJECTIVES:
+        own = keywords(OBJECTIVES[train.loss].function, 2)
+        idle |= {f"loss_options.{key}" for key in train.loss_options or () if key not in own}
+    if train.solver in SOLVERS and config.data.task != "ranking":
+        idle |= {key for key in TABLE_OF if not takes(SOLVERS[train.solver], key)} - {
+            "name",
+            "loss",
+        }
+    return idle
 
 
 def _space(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -62,6 +103,8 @@ def _space(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         key = ".".join(full_key(prefix + name))
         if isinstance(value, dict) and name in ("data", "model", "train") and not prefix:
             space |= _space(value, name + ".")
+        elif isinstance(value, dict) and key.endswith("options"):
+            space |= _space(value, key + ".")
         elif key in ("train.seed", "data.split_seed"):
             raise InputError(f"sweep.space: a search over {key} would pick luck; use sweep.seeds")
         elif isinstance(value, dict):

@@ -96,10 +96,9 @@ def type_of(key: str) -> set[str]:
 
 def full_key(key: str) -> list[str]:
     parts = key.strip().replace("__", ".").split(".")
-    if len(parts) == 1 and key not in _TABLES:
-        parts = [name for name, kind in _TABLES.items() if key in kind.__struct_fields__][
-            :1
-        ] + parts
+    if parts[0] not in _TABLES and (len(parts) == 1 or parts[0].endswith("options")):
+        homes = [name for name, kind in _TABLES.items() if parts[0] in kind.__struct_fields__]
+        parts = homes[:1] + parts
     if parts[:2] == ["sweep", "space"]:
         parts[2:] = [".".join(parts[2:])] * (len(parts) > 2)
     return parts

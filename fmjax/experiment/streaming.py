@@ -17,7 +17,6 @@ import numpy as np
 from fmjax import __version__
 from fmjax.config import Config, DataConfig
 from fmjax.data.cache import cached_folder
-from fmjax.data.encoding import encode
 from fmjax.data.examples import Examples
 from fmjax.data.schema import Schema, infer_schema
 from fmjax.data.shards import ENTRIES_PER_SHARD, Shards, ShardWriter
@@ -30,18 +29,20 @@ from fmjax.io.concatenate import join_rows
 from fmjax.io.sources import is_large
 from fmjax.io.table import Sparse
 from fmjax.rows import Dataset, as_rows, entry_count
-from fmjax.training.problem import Problem, validation_fraction
+from fmjax.training.method import Method
+from fmjax.training.problem import Problem, needs_tuning_rows, tuning_fraction, validation_fraction
+from fmjax.training.solver_table import takes
 
 VALIDATION_ROWS = 200_000  # at most
 
 
-def streams(config: Config) -> bool:
+def streams(method: Method) -> bool:
     """Whether the training rows stay on disk."""
+    config = method.config
     data, train = config.data, config.train
     obstacles = {
-        f"the solver {train.solver}": train.solver != "optax",
+        "this solver": not takes(method.solver, "stream"),
         "poly2": config.model.name == "poly2",
-        "ranking": data.task == "ranking",
         "going on from a model": train.start is not None,
         "data.implicit": bool(data.implicit),
         f"a {data.split} split; give files for validation and test": data.split != "random",
@@ -56,35 +57,39 @@ def streams(config: Config) -> bool:
     return data.stream
 
 
-def stream_problem(
-    config: Config, standardise: bool, rules: int
-) -> tuple[Problem, Reader, Shards | None]:
+def stream_problem(method: Method) -> tuple[Problem, Reader, Shards | None]:
     """(the problem, the reader of its files, the test rows that were split off)."""
-    data, reader = config.data, Reader(config.data, streamed=True)
+    data, reader = method.config.data, Reader(method.config.data, streamed=True)
     options = msgspec.structs.replace(data, train="", validation=None, test=None)
-    choices = [config.train.early_stopping, standardise, rules, bool(data.validation)]
+    choices = [method.data_choices, bool(data.validation)]
     with _first_host_first():  # hashing too: hosts must first meet within 30 s of each other
         content = fingerprint(msgspec.structs.replace(data, validation=None, test=None))
         key = hashlib.sha256(msgspec.json.encode([__version__, options, choices, content]))
-        folder = cached_folder(
-            key.hexdigest()[:24], lambda new: _build(new, config, reader, standardise, rules)
-        )
+        folder = cached_folder(key.hexdigest()[:24], lambda new: _build(new, method, reader))
     record = storage.read(folder / "encoder")
     schema = Schema(record.encoder, record.target)
-    train, held, test = (
-        Shards(folder / split, schema.encoder.fields) for split in ("train", "validation", "test")
+    train, held, test, tuning = (
+        Shards(folder / split, schema.encoder.fields)
+        for split in ("train", "validation", "test", "tuning")
     )
     given = held.read(0) if held.sizes else None
     if data.validation:
-        given = _sample(_encoded(schema, part)[0] for part in reader.chunks(data.validation))
+        given = _sample(schema.encode(part)[0] for part in reader.chunks(data.validation))
     unmatched = json.loads((folder / "unmatched.json").read_text())
-    problem = Problem(*schema, train.read(0), None, given, unmatched, shards=train)
+    problem = Problem(
+        *schema,
+        train.read(0),
+        unmatched,
+        given=given,
+        tuning_rows=tuning.read(0) if tuning.sizes else None,
+        shards=train,
+    )
     return problem, reader, test if test.sizes else None
 
 
-def _build(folder: Path, config: Config, reader: Reader, standardise: bool, rules: int) -> None:
+def _build(folder: Path, method: Method, reader: Reader) -> None:
     """Infer the schema, and write the encoded rows of each split as shards."""
-    data, totals = config.data, Counter[str]()
+    data, totals = method.config.data, Counter[str]()
 
     def training_rows() -> Iterator[Examples]:
         totals.clear()
@@ -95,14 +100,19 @@ def _build(folder: Path, config: Config, reader: Reader, standardise: bool, rule
                 totals.update(rows=len(kept), entries=entries)
                 yield kept
 
-    encoder, target = infer_schema(training_rows, data, sides=reader.sides(), rules=rules)
-    target = target if standardise else msgspec.structs.replace(target, offset=0.0, scale=1.0)
-    share = 0 if data.validation else validation_fraction(config, totals["rows"], False)
+    encoder, target = infer_schema(
+        training_rows, data, objective=method.objective, sides=reader.sides(), rules=method.rules
+    )
+    share = 0 if data.validation else validation_fraction(method, totals["rows"])
     share = min(share, VALIDATION_ROWS / totals["rows"])
+    tunes = (share or data.validation) and needs_tuning_rows(
+        method, encoder, share * totals["rows"]
+    )
+    tuning_share = (1 - share) * tuning_fraction(totals["rows"]) if tunes else 0
     rng, unmatched = np.random.default_rng(data.split_seed), Counter[str]()
     writers: list[ShardWriter] = []
     for part, test in _with_test(reader, data):
-        encoded, unseen = _encoded(Schema(encoder, target), part)
+        encoded, unseen = Schema(encoder, target).encode(part)
         unmatched.update(unmatched_only(unseen))
         if not writers:  # a table's rows are taken to be as long as those of its first part
             entries = totals["entries"] or entry_count(encoded.x) / len(part) * totals["rows"]
@@ -116,10 +126,14 @@ def _build(folder: Path, config: Config, reader: Reader, standardise: bool, rule
                     ("train", entries),
                     ("validation", 0),
                     ("test", entries * tested),
+                    ("tuning", 0),
                 ]
             ]
-        held = rng.random(len(part)) < share
-        for writer, mask in zip(writers, (~test & ~held, ~test & held, test), strict=True):
+        draws = np.where(test, np.nan, rng.random(len(part)))
+        held, trains = draws < share, draws >= share + tuning_share
+        for writer, mask in zip(
+            writers, (trains, held, test, ~(trains | held | test)), strict=True
+        ):
             if mask.any():
                 writer.add(encoded.take(mask))
     for writer in writers:
@@ -134,11 +148,6 @@ def _with_test(reader: Reader, data: DataConfig) -> Iterator[tuple[Examples, np.
     return (
         (part, rng.random(len(part)) < data.test_fraction) for part in reader.chunks(data.train)
     )
-
-
-def _encoded(schema: Schema, examples: Examples) -> tuple[Dataset, dict[str, int]]:
-    x, unseen = encode(schema.encoder, examples.x)
-    return Dataset(x, schema.target.encode(examples.y), examples.weight), unseen
 
 
 def _sample(parts: Iterable[Dataset]) -> Dataset:

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
-from fmjax.config import Config, DataConfig, SweepConfig
+from fmjax.config import Config, SweepConfig, with_keys
 from fmjax.data.splits import assign_folds
 from fmjax.errors import DivergenceError, InputError
 from fmjax.experiment import folders, report
@@ -20,17 +19,19 @@ from fmjax.experiment.comparing import TRIALS, Record, Summary, read_record, sum
 from fmjax.experiment.inputs import data_names, fingerprint, read_inputs
 from fmjax.experiment.jobs import Job, Run, job_of, load_job, solve
 from fmjax.experiment.printing import print_run, print_table
-from fmjax.experiment.running import split_custom, write_run
-from fmjax.experiment.search import trials
+from fmjax.experiment.running import split_code, write_run
+from fmjax.experiment.search import numbered, trials
 from fmjax.experiment.settings import ConfigLike, config_path, load_config, plain, to_toml
 from fmjax.experiment.streaming import streams
 from fmjax.files import StrPath, atomic
 from fmjax.io.manifest import SWEEP_FILES, Manifest
 from fmjax.io.overlap import check_outputs
 from fmjax.markup import printable
-from fmjax.metrics import RANKING
-from fmjax.tasks import HIGHER_IS_BETTER
-from fmjax.training.custom import Custom
+from fmjax.metrics import HIGHER_IS_BETTER, RANKING
+from fmjax.objectives import BUILT_IN, METRICS, OBJECTIVES
+from fmjax.training.method import Method, choose_method
+from fmjax.training.problem import Problem
+from fmjax.user_code import UserCode
 
 HELD_OUT = 0.2  # for selection, if the config has no validation rows
 
@@ -75,29 +76,27 @@ def sweep(
     With `out`, each finished run is kept there, and the same call again does only the rest.
     With a model, loss or optimiser of your own, that needs your word: `same_code=True`.
     """
-    custom, overrides = split_custom(model, loss, optimizer, None, overrides)
+    code, overrides = split_code(model, loss, optimizer, None, overrides)
     settings = load_config(config, overrides)
     if settings.sweep is None or settings.train.start:
         raise InputError("a sweep needs a [sweep] table, and cannot go on from train.start")
     plan = settings.sweep
-    candidates = trials(settings)
-    runner = _Runner(custom, settings.sweep)
-    metric = runner.metric(candidates[0])
+    by_number = numbered(candidates := trials(settings))
+    runner = _Runner(code, settings.sweep)
+    metric = runner.metric(list(by_number.values()))
     folder = None if out is None else Path(out)
     if folder:
         data = {name for trial in candidates for name in data_names(trial.data)}
         check_outputs([folder / name for name in SWEEP_FILES[1:]], data, [config_path(config)])
-        _claim(folder, settings, candidates, same_code or not custom.given)
+        _claim(folder, settings, candidates, same_code or not code.given)
     seeds = list(dict.fromkeys(plan.seeds)) or [settings.train.seed]
-    runs = list(
-        product(enumerate(candidates, 1), seeds, range(plan.folds) if plan.folds else [None])
-    )
+    runs = list(product(by_number.items(), seeds, range(plan.folds) if plan.folds else [None]))
     records = []
     for count, ((number, trial), seed, fold) in enumerate(runs, 1):
         stem = f"{number:05}-seed{seed}" + ("" if fold is None else f"-fold{fold}")
         path = folder and folder / TRIALS / f"{stem}.json"
         if path and path.exists():
-            record = read_record(path)
+            record = runner.reread(path, trial)
         else:
             record = runner.record(f"trial {number}", _seeded(trial, seed), fold)
             if path:
@@ -111,7 +110,7 @@ def sweep(
     summary.rows.sort(key=_badness(metric))
     if not summary.rows[0]["n"]:
         raise InputError(f"every trial failed; the first said: {records[0]['error']}")
-    winner = candidates[int(summary.rows[0]["name"].split()[1]) - 1]
+    winner = by_number[int(summary.rows[0]["name"].split()[1])]
     first = next(r for r in records if r["name"] == summary.rows[0]["name"] and "metrics" in r)
     best = runner.run(_seeded(winner, first["config"]["train"]["seed"]), None)
     done = Sweep(settings, records, summary, best, metric)
@@ -129,26 +128,41 @@ def sweep(
 class _Runner:
     """Reads and encodes once for all the trials with the same data."""
 
-    def __init__(self, custom: Custom, plan: SweepConfig) -> None:
-        self.custom, self.plan = custom.settle(), plan
+    def __init__(self, code: UserCode, plan: SweepConfig) -> None:
+        self.code, self.plan = code.checked(), plan
         self._inputs = lru_cache(1)(read_inputs)
-        self._problem = lru_cache((plan.folds or 1) + 1)(self._prepare)
+        self._jobs: dict[Any, Job] = {}
+        self._settled: dict[str, tuple[Method, dict[str, str]]] = {}
 
-    def metric(self, config: Config) -> str:
-        problem = self._prepared(config, None).problem
-        known = list(problem.target.objective.metrics if problem else RANKING)
-        metric = self.plan.metric or config.train.monitor or known[0]
+    def metric(self, configs: list[Config]) -> str:
+        """The one that selects. The values of different losses cannot be compared."""
+        if len({repr(self.code.named_in(config)) for config in configs}) < len(configs):
+            raise InputError("sweep.space varies a key that your own code replaces; register it")
+        each = {repr((c.train.loss, c.train.loss_options)): c for c in reversed(configs)}
+        offered = []
+        for config in each.values():
+            method = self._method(config)[0]
+            problem = self._job(method, None).problem
+            offered.append(
+                problem.task(method).metrics if isinstance(problem, Problem) else RANKING
+            )
+        known = [name for name in offered[0] if all(name in names for names in offered)]
+        known = [name for name in known if name != "loss" or len(each) == 1]
+        metric = self.plan.metric or configs[0].train.monitor or next(iter(known), "loss")
+        if metric == "loss" and len(each) > 1:
+            raise InputError("the trials have different losses; name another as sweep.metric")
         if metric not in known:
             raise InputError(f"sweep.metric must be one of {', '.join(known)}, not {metric!r}")
         return metric
 
     def run(self, config: Config, fold: int | None) -> Run:
-        config = self._selectable(config)
-        return solve(self._prepared(config, fold), config, self.custom)
+        method = self._method(config)[0]
+        return solve(self._job(method, fold), method)
 
     def record(self, name: str, config: Config, fold: int | None) -> Record:
-        record = {"name": name, "config": plain(config), "fold": fold}
+        record = {"name": name, "config": plain(self.code.named_in(config)), "fold": fold}
         try:
+            record["code"] = self._method(config)[1]
             done = self.run(config, fold)
         except (DivergenceError, InputError) as error:
             return record | {"error": str(error)}
@@ -159,32 +173,52 @@ class _Runner:
             raise InputError("a sweep needs validation rows; give data.validation or sweep.folds")
         return record | {"metrics": metrics, "history": done.history}
 
-    def _selectable(self, config: Config) -> Config:
-        data = config.data
-        if self.plan.folds or data.validation or data.validation_fraction is not None:
-            return config
-        return replace(config, data=replace(data, validation_fraction=HELD_OUT))
+    def reread(self, path: Path, config: Config) -> Record:
+        """An earlier record, unless other code made it."""
+        record = read_record(path)
+        if record.get("code") and record["code"] != self._method(config)[1]:
+            raise InputError(f"{path} was made with other code of yours; choose another --out")
+        return record
 
-    def _prepared(self, config: Config, fold: int | None) -> Job:
-        config = self._selectable(config)
-        streamed = streams(config)  # it depends on the model and the solver, not only on the data
-        data = replace(config.data, stream=streamed)
-        return self._problem(data, config.train.early_stopping, config.train.solver, fold)
+    def _method(self, config: Config) -> tuple[Method, dict[str, str]]:
+        """(the method, its fingerprints). Trials with the same code share what is compiled."""
+        data, train, metric = config.data, config.train, self.plan.metric
+        if not (self.plan.folds or data.validation or data.validation_fraction is not None):
+            config = with_keys(config, validation_fraction=HELD_OUT)
+        own_loss = self.code.loss or train.loss in OBJECTIVES.keys() - BUILT_IN
+        if metric and (metric in METRICS or own_loss) and metric not in (train.metrics or ()):
+            config = with_keys(config, metrics=(*(train.metrics or ()), metric))
+        method = choose_method(config, self.code)
+        model = None if self.code.model or not method.code.model else config.model
+        key = repr((model, train.loss, train.loss_options))
+        if key not in self._settled:
+            self._settled[key] = method, method.code.fingerprints(method.config)
+        first, fingerprints = self._settled[key]
+        return method._replace(code=first.code, objective=first.objective), fingerprints
 
-    def _prepare(self, data: DataConfig, stops: bool, solver: str, fold: int | None) -> Job:
-        config = load_config(Config(data=data), {"early_stopping": stops, "solver": solver})
+    def _job(self, method: Method, fold: int | None) -> Job:
+        key = method.config.data, streams(method), method.data_choices, fold
+        job = self._jobs.pop(key) if key in self._jobs else self._prepare(method, fold)
+        self._jobs[key] = job  # the last is the latest used
+        if len(self._jobs) > (self.plan.folds or 1) + 1:
+            del self._jobs[next(iter(self._jobs))]
+        if isinstance(job.problem, Problem):
+            return job
+        return job._replace(problem=job.problem.using(method))
+
+    def _prepare(self, method: Method, fold: int | None) -> Job:
         if fold is None or not self.plan.folds:
-            return load_job(config, self.custom)
-        inputs = self._inputs(data)
-        folds = assign_folds(inputs.train.x, self.plan.folds, data)
+            return load_job(method)
+        inputs = self._inputs(method.config.data)
+        folds = assign_folds(inputs.train.x, self.plan.folds, method.config.data)
         parts = [inputs.train.take(np.flatnonzero(m)) for m in (folds != fold, folds == fold)]
         if not len(parts[1]):
             raise InputError(f"there are too few rows or groups for {self.plan.folds} folds")
-        return job_of(inputs._replace(train=parts[0], test=parts[1]), config, self.custom)
+        return job_of(inputs._replace(train=parts[0], test=parts[1]), method)
 
 
 def _seeded(config: Config, seed: int) -> Config:
-    return replace(config, train=replace(config.train, seed=seed))
+    return with_keys(config, seed=seed)
 
 
 def _badness(metric: str) -> Callable[[dict[str, Any]], Any]:

@@ -6,42 +6,48 @@ from typing import Any
 
 import numpy as np
 
-from fmjax.data.target import Target
 from fmjax.errors import InputError
+from fmjax.objectives import Task, add_offsets
 from fmjax.rows import Dataset
 
 BINS = 10
 SAMPLE = 2_000_000
+MEANS = {"loss", "log_loss", "accuracy", "rmse", "mae"}  # or the root of one
 
 
 def measure(
-    target: Target, best: list[float] | None, scores: np.ndarray, data: Dataset
+    task: Task, best: list[float] | None, scores: np.ndarray, data: Dataset
 ) -> dict[str, Any]:
     """`rows`, `metrics`, `baseline` and `calibration`, ready for JSON.
 
-    `best` is the constant score of the baseline; by default, the best on `data` itself.
+    `best` is the constant score of the baseline; by default, the best on `data` itself. A metric
+    without a value is None, and `undefined` then says why.
     """
-    task = target.objective
-    best = best or task.baseline(data.y, data.weight)
+    best = best or task.best_constant(data.y, data.weight)
     constant = np.broadcast_to(np.reshape(best, scores.shape[1:]), scores.shape)
     metrics, baseline = (task.evaluate(s, data.y, data.weight) for s in (scores, constant))
+    undefined = {
+        name: "the rows hold only one class" if name == "auc" else "it gave NaN on these rows"
+        for name, value in metrics.items()
+        if np.isnan(value)
+    }
     return {
         "rows": len(data.y),
         "metrics": {name: None if np.isnan(x) else x for name, x in metrics.items()},
         "baseline": {name: None if np.isnan(x) else x for name, x in baseline.items()},
-        "calibration": _calibration(target, scores, data),
-    }
+        "calibration": [] if task.objective.bare else _calibration(task, scores, data),
+    } | ({"undefined": undefined} if undefined else {})
 
 
 class Tally:
     """`measure` over parts, with `unseen` shares, in bounded memory.
 
-    Past `SAMPLE` rows, AUC and calibration come from a uniform sample. The other metrics are means,
-    and stay exact.
+    Past `SAMPLE` rows, AUC, the user's metrics and calibration come from a uniform sample. The
+    other metrics are means, and stay exact.
     """
 
-    def __init__(self, target: Target, best: list[float] | None) -> None:
-        self._target, self._best, self._rows, self._chance = target, best, 0, 1.0
+    def __init__(self, task: Task, best: list[float] | None) -> None:
+        self._task, self._best, self._rows, self._chance = task, best, 0, 1.0
         self._kept: list[list[np.ndarray]] = []
         self._parts: list[tuple[float, dict[str, Any]]] = []
         self._unseen = Counter[str]()
@@ -49,7 +55,7 @@ class Tally:
 
     def add(self, scores: np.ndarray, y: np.ndarray, weight: Any, unseen: dict[str, int]) -> None:
         arrays = [scores, y, np.ones(len(y), np.float32) if weight is None else weight]
-        self._best = self._best or np.ravel(self._target.objective.baseline(y, weight)).tolist()
+        self._best = self._best or np.ravel(self._task.best_constant(y, weight)).tolist()
         self._parts.append((arrays[2].sum(dtype=float), self._measure(*arrays)))
         self._rows += len(y)
         self._unseen.update(unseen)
@@ -64,7 +70,7 @@ class Tally:
         found = parts[0]
         if len(parts) > 1:
             found = self._measure(*map(np.concatenate, zip(*self._kept, strict=True)))
-            for kind, name in product(["metrics", "baseline"], found["metrics"].keys() - {"auc"}):
+            for kind, name in product(["metrics", "baseline"], found["metrics"].keys() & MEANS):
                 power = 2 if name == "rmse" else 1
                 each = [part[kind][name] ** power for part in parts]
                 found[kind][name] = float(np.average(each, weights=weights)) ** (1 / power)
@@ -72,22 +78,22 @@ class Tally:
         return found | {"rows": self._rows, "unseen": unseen}
 
     def _measure(self, scores: np.ndarray, y: np.ndarray, weight: np.ndarray) -> dict[str, Any]:
-        return measure(self._target, self._best, scores, Dataset(None, y, weight))
+        return measure(self._task, self._best, scores, Dataset(None, y, weight))
 
     def _thinned(self, arrays: list[np.ndarray], chance: float) -> list[np.ndarray]:
         keep = self._rng.random(len(arrays[1])) < chance
         return [array[keep] for array in arrays]
 
 
-def _calibration(target: Target, scores: np.ndarray, data: Dataset) -> list[dict[str, float]]:
+def _calibration(task: Task, scores: np.ndarray, data: Dataset) -> list[dict[str, float]]:
     """The mean prediction and outcome in each tenth of the rows, from low predictions to high.
 
     With several classes, they are the top class's probability and whether it was right.
     """
-    predicted = target.objective.link(scores)
-    observed = data.y.astype(np.float64)
-    if target.task == "multiclass":
-        predicted, observed = predicted.max(1), predicted.argmax(1) == data.y
+    scores, y = add_offsets(scores, data.y)
+    predicted, observed = task.predictions(scores), y.astype(np.float64) * task.scale + task.shift
+    if task.kind == "multiclass":
+        predicted, observed = predicted.max(1), predicted.argmax(1) == y
     edges = np.unique(np.quantile(predicted, np.arange(1, BINS) / BINS))
     bins = np.searchsorted(edges, predicted)
     weight = data.weights
@@ -96,8 +102,8 @@ def _calibration(target: Target, scores: np.ndarray, data: Dataset) -> list[dict
     return [
         {
             "rows": int(rows[i]),
-            "predicted": float(sums[0][i] / total[i] * target.scale + target.offset),
-            "observed": float(sums[1][i] / total[i] * target.scale + target.offset),
+            "predicted": float(sums[0][i] / total[i]),
+            "observed": float(sums[1][i] / total[i]),
         }
         for i in np.flatnonzero(total)
     ]

@@ -24,17 +24,21 @@ MAX_PLAYERS = 1000  # features, for sparse input that shows no fields
 
 
 class Explanation:
-    """For each row, `base` and its `values` add up to its `scores`.
+    """For each row, `base`, its `values` and any offset add up to its `scores`.
 
     Attributes:
         base: the mean score, were the columns independent.
         values: a frame of each row's Shapley value for each column.
+        offsets: each row's `data.offset`, or 0.
         scores: as `decision_function`; for an ordinal target, the latent score.
     """
 
-    def __init__(self, model: Any, x: Any, background: Any = None, output: Any = None) -> None:
+    def __init__(
+        self, model: Any, x: Any, background: Any = None, output: Any = None, offsets: Any = None
+    ) -> None:
         self._x = _as_rows(x)
-        self._players, self.columns = _players(model)
+        self.columns = _players(model)[1]
+        self._model = model
         outputs = _outputs(model)
         labels = list(map(str, model.target.classes))
         if len(outputs) > 1 and str(output) not in labels:
@@ -62,14 +66,13 @@ class Explanation:
             self._paired = (of_item[:, None] != of_item[None]).astype(np.float32)
         pairs = np.sum(self._vectors * (self._paired @ self._vectors.astype(float))) / 2
         self.base = float(self._params.w0 + self._own.sum(dtype=float) + pairs)
+        self.offsets = 0.0 if offsets is None else offsets * model.target.scale
 
     @cached_property
     def array(self) -> np.ndarray:
         """`values` as [rows, columns]."""
         parts = [np.zeros((0, len(self.columns)))]
-        for own, vectors in _by_column(
-            self._x, self._players, len(self.columns), self._params, self._within
-        ):
+        for own, vectors in _by_column(self._x, self._model, self._params):
             both = vectors + self._vectors[None]
             apart = vectors - self._vectors[None]
             others = both.sum(1, keepdims=True) - both if self._within else self._paired @ both
@@ -83,7 +86,7 @@ class Explanation:
 
     @property
     def scores(self) -> np.ndarray:
-        return self.base + self.array.sum(1)
+        return self.base + self.array.sum(1) + self.offsets
 
     def importance(self) -> Any:
         """A series of each column's mean |value| over these rows, largest first."""
@@ -121,8 +124,7 @@ class Explanation:
         return f"<p>Shapley values; base {self.base:.4g}</p>{self.values._repr_html_()}"
 
     def _pairs(self, x: Rows) -> Iterator[np.ndarray]:
-        count = len(self.columns)
-        for _, vectors in _by_column(x, self._players, count, self._params, self._within, count):
+        for _, vectors in _by_column(x, self._model, self._params, len(self.columns)):
             apart = vectors - self._vectors[None]
             yield apart @ apart.swapaxes(1, 2) * self._paired[None]
 
@@ -130,7 +132,7 @@ class Explanation:
 def background_of(model: Any, x: Any, weight: np.ndarray | None) -> Background | None:
     """The means over the rows `x`, or over a random sample of them if they are many."""
     try:
-        players, names = _players(model)
+        names = _players(model)[1]
         outputs = _outputs(model)
     except InputError:
         return None
@@ -147,7 +149,7 @@ def background_of(model: Any, x: Any, weight: np.ndarray | None) -> Background |
     for params in outputs:
         done = 0
         sums = [np.zeros(len(names)), np.zeros((len(names), params.v.shape[1]))]
-        for parts in _by_column(x, players, len(names), params, _within(model)):
+        for parts in _by_column(x, model, params):
             for total, part in zip(sums, parts, strict=True):
                 total += np.einsum("r,r...->...", shares[done : done + len(part)], part)
             done += len(parts[0])
@@ -155,16 +157,15 @@ def background_of(model: Any, x: Any, weight: np.ndarray | None) -> Background |
     return Background(*(np.array(arrays, np.float32) for arrays in zip(*means, strict=True)))
 
 
-def _by_column(
-    x: Rows, players: np.ndarray, count: int, params: Params, within: bool, least: int = 0
-) -> Iterator[tuple[Any, Any]]:
+def _by_column(x: Rows, model: Any, params: Params, least: int = 0) -> Iterator[tuple[Any, Any]]:
     """([rows, columns] own scores, [rows, columns, rank] pooled vectors), some rows at a time.
 
     The caller may make `least` numbers for each row and column.
     """
     from scipy.sparse import csr_array
 
-    rank = params.v.shape[1]
+    (players, names), within = _players(model), _within(model)
+    count, rank = len(names), params.v.shape[1]
     step = max(FLOATS // max(count * max(rank, least), 1), 1)
     for first in range(0, len(x), step):
         part = x[first : first + step]
@@ -174,7 +175,11 @@ def _by_column(
         ids, w, v = narrowed(ids, params.w, params.v)
         matrix = csr_array((values, (cells, ids)), (len(part) * count, len(w)))
         own, vectors = pooled(matrix, w, v) if within else (matrix @ w, matrix @ v)
-        yield own.reshape(len(part), count), vectors.reshape(len(part), count, rank)
+        vectors = vectors.reshape(len(part), count, rank)
+        if not within:
+            towers = model.recommender()
+            vectors[:, names.index(towers.user)] += towers.stand_ins(part)
+        yield own.reshape(len(part), count), vectors
 
 
 def _players(model: Any) -> tuple[np.ndarray, list[str]]:

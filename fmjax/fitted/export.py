@@ -99,7 +99,14 @@ def export_model(model: Fitted, path: StrPath, format: Literal["libfm", "torchfm
         raise InputError(f"{format} cannot normalise rows as this model from xLearn does")
     if isinstance(encoder, SparseEncoder) and encoder.scale is not None:
         w, v = w * encoder.scale, v * encoder.scale[:, None]
+    if model.target.offset_column or (model.target.task != "ranking" and model.task.objective.link):
+        raise InputError(f"{format} has no place for this model's offset or link; use fm_params()")
     if format == "libfm":
+        if Path(path).suffix in (".gz", ".bz2", ".xz", ".zst", ".zip", ".parquet"):
+            raise InputError(
+                f"{path}: libFM reads only plain text; choose a name such as model.txt"
+            )
+        v = np.pad(v, [(0, 0), (0, int(v.shape[1] == 1))])  # libFM cannot read rank 1
         with atomic(path) as scratch, scratch.open("w") as file:
             for heading, array in zip(LIBFM_HEADINGS, (w0[None], w, v), strict=True):
                 np.savetxt(file, array, "%.9g", header=heading, comments="")
@@ -110,6 +117,16 @@ def export_model(model: Fitted, path: StrPath, format: Literal["libfm", "torchfm
             _write_arrays(arrays, scratch)
     else:
         raise InputError(f"the format must be libfm or torchfm, not {format!r}")
+
+
+def libfm_advice(model: Fitted) -> str:
+    """What libFM must be given. With anything else it goes on with random parameters."""
+    features, rank = model.fm_params().v.shape
+    task = "c" if model.target.classes else "r"
+    return (
+        f"load it with -task {task} -dim 1,1,{max(rank, 2)}; the width is {features} features, so "
+        f"the largest id in libFM's data must be {features - 1} (add {features - 1}:0 to a row)"
+    )
 
 
 def torchfm_field_sizes(model: Fitted) -> list[int]:

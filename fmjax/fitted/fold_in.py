@@ -1,5 +1,6 @@
 """Fold users into a trained FM. With all else fixed, a user's own row is a convex problem."""
 
+import logging
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,12 +8,12 @@ from msgspec.structs import replace
 
 from fmjax.blocks import pooled
 from fmjax.data.catalogue import Catalogue, id_parts
-from fmjax.data.categories import spans
 from fmjax.data.examples import Examples
 from fmjax.errors import InputError
 from fmjax.executors import implicit
 from fmjax.fitted.record import Record
-from fmjax.tasks import sigmoid, softmax
+from fmjax.links import sigmoid, softmax
+from fmjax.objectives import add_offsets
 
 
 class _Evidence(NamedTuple):
@@ -25,8 +26,11 @@ class _Evidence(NamedTuple):
     others: np.ndarray
 
 
-def fold_in(model: Any, examples: Examples) -> Record:
-    """Known users are learnt anew only where their history is kept: by a ranker without context."""
+def fold_in(model: Any, examples: Examples) -> tuple[Record, dict[str, int]]:
+    """(the new record, how many rows could not be used, by cause).
+
+    Known users are learnt anew only where their history is kept: by a ranker without context.
+    """
     record = model.record
     finder = model.recommender()
     ranks = model.target.task == "ranking"
@@ -36,10 +40,15 @@ def fold_in(model: Any, examples: Examples) -> Record:
         or finder.user not in id_parts(model.encoder)
     ):
         raise InputError("folding in needs a ranker or an optax model, whose users are not hashed")
-    if ranks:  # an unknown item tells nothing
-        examples = examples.take(np.flatnonzero(finder.positions(examples.x) >= 0))
+    unused: dict[str, Any] = {}
+    if ranks:
+        is_known = finder.positions(examples.x) >= 0
+        unused["unknown item"], examples = (
+            np.sum(~is_known),
+            examples.take(np.flatnonzero(is_known)),
+        )
     if not len(examples):
-        return record
+        return record, _noted(unused)
     table = model.encoder.aligned(examples.x)
     w0, w, v = model.params
     progress = record.progress
@@ -52,12 +61,13 @@ def fold_in(model: Any, examples: Examples) -> Record:
 
     left_out = {finder.item, *encoder.through(finder.item)} if ranks else set()
     rest = encoder.only(set(encoder.columns) - left_out, without=part)(table).x
-    y = finder.positions(table) if ranks else model.target.encode(examples.y)
+    y = finder.positions(table) if ranks else model.schema.targets(examples)
     weight = np.ones(len(y)) if examples.weight is None else examples.weight
     found = _Evidence(wider.encode(table)[0], y, weight, *pooled(rest.to_sparse(), w, v))
     if ranks and not finder.context:
-        found = _with_history(found, finder.seen)
+        found = _with_history(found, *finder.history())
     else:
+        unused["known user"] = np.sum(found.users < part.size)
         found = _Evidence._make(array[found.users >= part.size] for array in found)
     users, index = np.unique(found.users, return_inverse=True)
     found = found._replace(users=index)
@@ -83,21 +93,27 @@ def fold_in(model: Any, examples: Examples) -> Record:
         n: widened(a, a.min(0)) if a.shape[:1] == w.shape else a for n, a in progress.state.items()
     }
     grown = replace(encoder, parts=[wider if p is part else p for p in encoder.parts])
-    catalogue = Catalogue.of(grown, table, record.config.data, record.catalogue)
-    progress = replace(progress, state=state, counts=counts)
-    return replace(record, encoder=grown, params=params, progress=progress, catalogue=catalogue)
-
-
-def _with_history(found: _Evidence, seen: tuple[np.ndarray, np.ndarray]) -> _Evidence:
-    starts, items = seen
-    users, first = np.unique(found.users, return_index=True)
-    users = np.minimum(users, len(starts) - 1)  # a new user has none
-    lengths = np.append(np.diff(starts), 0)[users]
-    earlier = _Evidence._make(array[np.repeat(first, lengths)] for array in found)
-    earlier = earlier._replace(
-        y=items[spans(starts[users], lengths)], weight=np.ones(lengths.sum())
+    catalogue = Catalogue.of(
+        grown, table, record.config.data, record.catalogue, weight if ranks else None
     )
+    progress = replace(progress, state=state, counts=counts)
+    record = replace(record, encoder=grown, params=params, progress=progress, catalogue=catalogue)
+    return record, _noted(unused)
+
+
+def _with_history(found: _Evidence, users: Any, items: Any, weights: Any) -> _Evidence:
+    asked, first = np.unique(found.users, return_index=True)
+    theirs = np.isin(users, asked)
+    earlier = _Evidence._make(array[first[asked.searchsorted(users[theirs])]] for array in found)
+    earlier = earlier._replace(y=items[theirs], weight=weights[theirs])
     return _Evidence._make(map(np.concatenate, zip(found, earlier, strict=True)))
+
+
+def _noted(unused: dict[str, int]) -> dict[str, int]:
+    unused = {cause: int(count) for cause, count in unused.items() if count}
+    for cause, count in unused.items():
+        logging.getLogger("fmjax").warning("fold_in could not use %d rows: %s", count, cause)
+    return unused
 
 
 def _by_least_squares(
@@ -119,16 +135,20 @@ def _by_descent(
     def objective(theta: np.ndarray, mine: np.ndarray) -> tuple[float, np.ndarray]:
         _, y, weight, own, others = (array[mine] for array in found)
         b, p = items
-        if model.target.task == "ranking":
-            chances = softmax(b[None] + (others + theta[None, 1:]) @ p.T)
-            losses = -np.log(chances[np.arange(len(y)), y] + 1e-300)
-            slopes = np.pad(chances @ p - p[y], [(0, 0), (1, 0)])
+        if model.target.task == "ranking":  # every item is a negative
+            scores = b[None] + (others + theta[None, 1:]) @ p.T
+            margins = scores - scores[np.arange(len(y)), y][:, None]
+            if model.config.train.loss == "bpr":
+                losses, dloss = np.logaddexp(margins, 0).mean(1), sigmoid(margins) / len(p)
+            else:
+                dloss = softmax(margins)
+                losses = -np.log(dloss[np.arange(len(y)), y] + 1e-300)
+            slopes = np.pad(dloss @ p - dloss.sum(1)[:, None] * p[y], [(0, 0), (1, 0)])
         else:
             h = np.pad(others, [(0, 0), (1, 0)], constant_values=1)
-            s = model.params.w0 + own + h @ theta
-            binary = bool(model.target.classes)
-            losses = np.logaddexp(s, 0) - y * s if binary else (s - y) ** 2 / 2
-            slopes = ((sigmoid(s) if binary else s) - y)[:, None] * h
+            scores, y = add_offsets(model.params.w0 + own + h @ theta, y)
+            losses, dloss = model.task.objective.losses_and_dloss(scores, y)
+            slopes = dloss[:, None] * h
         pull = penalty * (theta - centre)
         return weight @ losses + pull @ (theta - centre) / 2, weight @ slopes + pull
 

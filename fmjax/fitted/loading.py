@@ -1,5 +1,7 @@
 """Open a saved model, and check that its parts fit together."""
 
+from typing import Any
+
 import jax
 
 from fmjax.arrays import all_finite
@@ -8,17 +10,31 @@ from fmjax.files import StrPath
 from fmjax.fitted import storage
 from fmjax.fitted.model import Fitted
 from fmjax.models.interface import Model, split
+from fmjax.objectives import BUILT_IN
+from fmjax.user_code import UserCode
 
 
-def load(path: StrPath, model: Model | None = None) -> Fitted:
+def load(path: StrPath, model: Model | None = None, loss: Any = None) -> Fitted:
     """Open a saved model, or a run's folder. No code runs from the file.
 
     Args:
         model: for a model of your own, its definition.
+        loss: for a loss of your own, that loss. Without it, what needs it is refused.
+
+    Returns:
+        The fitted model.
     """
     record = storage.read(path)
     try:
-        fitted = Fitted(record, model)
+        code = UserCode(model, loss).checked()
+        trained, given = record.config.train.loss, code.named_in(record.config).train.loss
+        if trained in (None, *BUILT_IN) and record.target.classes:  # it takes the same logits
+            code = code._replace(loss=None)
+        elif given != trained and trained != code.loss.name:
+            raise InputError(
+                f"it was trained with the loss {trained or 'squared'}, not with {given}"
+            )
+        fitted = Fitted(record, code)
         _check_shapes(fitted)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

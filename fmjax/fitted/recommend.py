@@ -1,69 +1,43 @@
-"""Exact top-k for a second-order FM, whose score splits into a(query) + b(item) + ⟨q, p⟩."""
+"""Exact top-k for a second-order FM."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from fmjax.blocks import narrowed, pooled
 from fmjax.config import Reading
 from fmjax.data.catalogue import id_parts, pair_lists
 from fmjax.data.categories import Category, spans
-from fmjax.data.encoder import TableEncoder
-from fmjax.data.sparse import Encoded
 from fmjax.errors import InputError
 from fmjax.files import StrPath
-from fmjax.io.cells import INTEGER
+from fmjax.fitted.towers import Towers
+from fmjax.io.cells import FROM_TOKEN, INTEGER
 from fmjax.io.frames import as_column, as_table, to_array, to_frame
 from fmjax.io.layout import Expected
 from fmjax.io.sources import read
 from fmjax.io.table import Column, Source, Table
 from fmjax.machine import available_cores
-from fmjax.rows import Rows
 
 _LOG = logging.getLogger("fmjax")
 FLOATS = 2**24  # of the queries' vectors, in memory at once
 Lists = tuple[np.ndarray, np.ndarray]  # (starts, each query's items in order)
+Choices = tuple[np.ndarray, np.ndarray, np.ndarray]  # (queries, items, scores), one for each pair
 
 
-class Recommender:
+class Recommender(Towers):
     """A fitted model, seen as queries and items. `Fitted.recommender()` gives it.
 
     Attributes:
         items: the catalogue as text: the items of training, then those only in a side table.
         context: the columns that a query needs beside the user.
     """
-
-    def __init__(self, model: Any, user: Any = None, item: Any = None) -> None:
-        self._model, encoder, known = model, model.encoder, model.record.catalogue
-        self._params = model.fm_params()
-        if not isinstance(encoder, TableEncoder):
-            raise InputError("recommending needs a model trained on a table of users and items")
-        if known is None and (user is None or item is None):
-            raise InputError(
-                "name the columns with user= and item=, or --user-column and --item-column"
-            )
-        inputs = Table(encoder.inputs, 0, lambda _: Column("", []), "the model")
-        self.user = known.user if user is None else inputs.resolve(user)
-        self.item = known.item if item is None else inputs.resolve(item)
-        if self.item not in id_parts(encoder) or self.user == self.item:
-            raise InputError(
-                f"the item, {self.item}, must be an unhashed category; fit with item= set"
-            )
-        self._encoder = encoder
-        self._part = id_parts(encoder)[self.item]
-        self._item_columns = [self.item, *encoder.through(self.item)]
-        self.context = [name for name in encoder.needed if name not in (self.user, self.item)]
-        listed = [level for level in self._part.levels if level]
-        extra = dict.fromkeys(key for s in encoder.sides if s.key == self.item for key in s.keys)
-        self.items = listed + [key for key in extra if self._part.find(key) < 0]
 
     def recommend(
         self,
@@ -80,7 +54,7 @@ class Recommender:
             users: one id, a list of them, or a frame or file with the user and context columns.
             context: {column: value} for every query.
             candidates: the items to choose among, in place of the catalogue; or a frame, whose
-                other columns describe each item.
+                other columns describe each item. With a user column, it is a list for each user.
             exclude_seen: leave out each user's items in training; or a frame of such pairs.
         """
         import pandas as pd
@@ -88,10 +62,15 @@ class Recommender:
         if not isinstance(k, int | np.integer) or k < 1:
             raise InputError(f"k must be a positive integer, not {k!r}")
         queries = self._queries(users, context)
-        items = self.catalogue if candidates is None else self._candidates(candidates)
-        best, scores = self.top(queries, items, k, self.skipped(queries, items, exclude_seen))
+        items = self.catalogue if candidates is None else self.table_of(candidates, self.item)
+        if self.user in items:
+            rows, found, scores = self._top_of_own_lists(queries, items, k, exclude_seen)
+        else:
+            items = items if candidates is None else self._distinct(items)
+            best, scores = self.top(queries, items, k, self.skipped(queries, items, exclude_seen))
+            rows, found, scores = np.nonzero(best >= 0)[0], best[best >= 0], scores[best >= 0]
         self._note_unseen(queries, items)
-        rows, found = np.nonzero(best >= 0)[0], best[best >= 0]
+        rows, found, scores = self._as_predicted(queries, items, rows, found, scores)
         shown = [
             name
             for name in [self.user, *self.context]
@@ -100,7 +79,7 @@ class Recommender:
         columns = {name: to_array(queries[name]).take(rows) for name in shown}
         ids = self._catalogue_ids if candidates is None else self._ids(items)
         frame = pd.DataFrame(columns | {self.item: ids.take(found)}, copy=False)
-        frame.insert(frame.shape[1], "score", scores[best >= 0].astype(float), True)
+        frame.insert(frame.shape[1], "score", scores.astype(float), True)
         return frame
 
     def similar_items(self, items: Any, k: int = 10) -> Any:
@@ -139,21 +118,6 @@ class Recommender:
         own, vectors = self._query_side(self._queries(users, context), self.catalogue)
         return np.column_stack([vectors, own]).astype(np.float32)
 
-    def item_rows(self) -> Rows:
-        """The encoded features of each item in the catalogue."""
-        return self._encoder.only(self._item_columns)(self.catalogue).x
-
-    def query_rows(self, queries: Table, items: Table | None = None) -> Rows:
-        return self._encode_queries(queries, items or self.catalogue).x
-
-    def positions(self, table: Table) -> np.ndarray:
-        """Where each row's item is in the catalogue, or −1."""
-        return self._positions(self.catalogue, table[self.item])
-
-    def _encode_queries(self, queries: Table, items: Table) -> Encoded:
-        taken = self._columns_of(items)
-        return self._encoder.only([c for c in self._encoder.columns if c not in taken])(queries)
-
     def _note_unseen(self, queries: Table, items: Table) -> None:
         if _LOG.isEnabledFor(logging.INFO):
             unseen = self._encode_queries(queries, items).unseen
@@ -179,54 +143,6 @@ class Recommender:
 
         threads = self._model.config.train.threads or available_cores()
         return top_k(left, right, max(min(k, len(right)), 1), skip, threads)
-
-    def _query_side(self, queries: Table, items: Table) -> tuple[np.ndarray, np.ndarray]:
-        """(w0 + a, [q, 1])."""
-        for name in self.context:
-            if name not in queries and name not in items:
-                raise InputError(f"the model uses the column {name}; give it as context")
-        own, vectors = self.pooled(self.query_rows(queries, items))
-        if self._model.target.task == "ranking":  # an unknown user is the average one
-            vectors[self.user_ids(queries) < 0] += self._average_user
-        return own + self._params.w0, np.column_stack([vectors, np.ones(len(own), np.float32)])
-
-    def _item_side(self, items: Table) -> np.ndarray:
-        """[p, b]."""
-        return self._catalogue_side if items is self.catalogue else self._pooled_items(items)
-
-    @cached_property
-    def _catalogue_side(self) -> np.ndarray:
-        return self._pooled_items(self.catalogue)
-
-    def _pooled_items(self, items: Table) -> np.ndarray:
-        own, vectors = self.pooled(self._encoder.only(self._columns_of(items))(items).x)
-        return np.column_stack([vectors, own]).astype(np.float32)
-
-    def pooled(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's own score, and the sum of its vectors. A ranker has no pairs within a side."""
-        from scipy.sparse import csr_array
-
-        ids, w, v = narrowed(rows.ids.ravel(), self._params.w, self._params.v)
-        starts = np.append(0, np.cumsum(rows.lengths))
-        x = csr_array((rows.flat_values, ids, starts), (len(rows), len(w)))
-        return (x @ w, x @ v) if self._model.target.task == "ranking" else pooled(x, w, v)
-
-    @cached_property
-    def of_item(self) -> np.ndarray:
-        """For each of the encoder's columns, whether it describes the item."""
-        return np.isin(self._encoder.columns, self._item_columns)
-
-    def ranker_scores(self, rows: Rows) -> np.ndarray:
-        """Of whole encoded rows."""
-        x = 1 if rows.values is None else rows.values
-        mask = self.of_item[self._encoder.fields[rows.ids]]
-        (a, q), (b, p) = (
-            self.pooled(replace(rows, values=np.asarray(x * m, np.float32))) for m in (~mask, mask)
-        )
-        return (a + b + np.sum(q * p, 1)).astype(np.float64)
-
-    def _columns_of(self, items: Table) -> list[str]:
-        return self._item_columns + [name for name in self.context if name in items]
 
     def skipped(self, queries: Table, items: Table, exclude: Any) -> Lists:
         users = np.full(len(queries), -1)
@@ -260,38 +176,67 @@ class Recommender:
     @cached_property
     def seen(self) -> Lists:
         """For each user's local id, the positions of their items in the catalogue."""
+        return pair_lists(*self.history()[:2], self._user_part.size, len(self.items))
+
+    def history(self) -> Choices:
+        """For each pair that training met: the user's local id, the item's position, the weight."""
+        self._user_part  # noqa: B018  (it says best why a column of numbers has no record)
         known = self._model.record.catalogue
         if known is None or {known.user, known.item} != {self.user, self.item}:
             raise InputError(
                 f"the model holds no record of each {self.user}'s {self.item}s: fit it with user= "
                 "and item=, or pass exclude_seen=False or the pairs to leave out"
             )
-        pairs = np.repeat(np.arange(len(known.starts) - 1), np.diff(known.starts)), known.items
+        pairs = known.owners(), known.items
         users, items = pairs if known.user == self.user else pairs[::-1]
         levels = Column(self.item, [""] * self._part.rare + self._part.levels)
         at = self._positions(self.catalogue, levels)[items]
-        size = id_parts(self._encoder)[self.user].size
-        return pair_lists(users[at >= 0], at[at >= 0], size, len(self.items))
+        return users[at >= 0], at[at >= 0], known.pair_weights()[at >= 0]
 
-    def user_ids(self, table: Table) -> np.ndarray:
-        part = id_parts(self._encoder)[self.user]
-        ids = part.encode(table)[0]
-        return np.where(ids < part.rare, -1, ids)
+    def _distinct(self, items: Table) -> Table:
+        return items.take(np.sort(np.unique(items[self.item].levels()[1], return_index=True)[1]))
 
-    @cached_property
-    def _average_user(self) -> np.ndarray:
-        return self._params.v[self._encoder.fields == self._encoder.columns.index(self.user)].mean(
-            0
+    def _top_of_own_lists(self, queries: Table, pairs: Table, k: int, exclude: Any) -> Choices:
+        """Each query chooses among the rows of `pairs` that name its user."""
+        levels, owners = pairs[self.user].levels()
+        items = self._distinct(pairs)
+        at = self._positions(items, pairs[self.item])
+        first = np.unique(owners * np.int64(len(items) + 1) + at, return_index=True)[1]
+        starts, listed = pair_lists(owners[first], first, len(levels), len(pairs))
+        users = Category(self.user, levels.tolist()).encode(queries)[0]
+        lengths = np.append(np.diff(starts), 0)[users]
+        rows, found = (
+            np.repeat(np.arange(len(users)), lengths),
+            listed[spans(starts[users], lengths)],
         )
+        starts, skip = self.skipped(queries, items, exclude)
+        skip = np.repeat(np.arange(len(users)), np.diff(starts)) * len(items) + skip
+        offered = ~np.isin(rows * len(items) + at[found], skip)
+        rows, found = rows[offered], found[offered]
+        (own, left), right = self._query_side(queries, pairs), self._item_side(pairs)
+        scores = own[rows] + np.einsum("ij,ij->i", left[rows], right[found])
+        order = np.lexsort((-scores, rows))
+        order = order[np.arange(len(rows)) - rows.searchsorted(rows) < k]
+        return rows[order], found[order], scores[order]
 
-    @cached_property
-    def catalogue(self) -> Table:
-        column = Column(self.item, self.items)
-        return Table([self.item], len(column), lambda _: column, "the catalogue", text=True)
-
-    def _candidates(self, candidates: Any) -> Table:
-        table = self.table_of(candidates, self.item)
-        return table.take(np.sort(np.unique(table[self.item].levels()[1], return_index=True)[1]))
+    def _as_predicted(
+        self, queries: Table, items: Table, rows: Any, found: Any, scores: Any
+    ) -> Choices:
+        """With the scores of `predict`, where a link, an offset or ordinal cuts follow the FM's."""
+        model, target = self._model, self._model.target
+        if offset := target.offset_column:
+            if offset not in queries:
+                raise InputError(f"the offset, {offset}, must be context, and not the item's")
+        elif target.task != "regression" or not (target.levels or model.task.objective.link):
+            return rows, found, scores
+        if len(rows):
+            chosen = items.take(found)
+            pairs = queries.take(rows).extended(
+                {n: partial(chosen.__getitem__, n) for n in chosen.names}
+            )
+            scores = (model.decision_function if target.classes else model.predict)(pairs)
+        order = np.lexsort((-scores, rows))
+        return rows[order], found[order], scores[order]
 
     def _queries(self, users: Any, context: Any) -> Table:
         table, rows = self.table_of(users, self.user), {}
@@ -301,12 +246,6 @@ class Recommender:
             rows[str(name)] = lambda v=value: Column("", [v], np.zeros(len(table), np.int32))
         return self._model.stated(table.extended(rows))
 
-    def _positions(self, items: Table, column: Column) -> np.ndarray:
-        levels = items[self.item].tokens()
-        texts = levels.spread(np.array(levels.values, object)).tolist()
-        finder = msgspec.structs.replace(self._part, levels=texts, rare=False)
-        return finder.encode(Table([self.item], len(column), lambda _: column))[0]
-
     def _ids(self, items: Table) -> Any:
         """In the type that they were given in."""
         column = items[self.item]
@@ -314,6 +253,9 @@ class Recommender:
         if items.text and self._part.integer and all(map(INTEGER.fullmatch, texts)):
             numbers = Column(self.item, list(map(int, texts)), column.tokens().codes)
             return to_array(numbers)
+        if items is self.catalogue and (parse := FROM_TOKEN.get(self._part.value_type or "")):
+            with contextlib.suppress(ValueError):  # a side table may add ids of another type
+                return to_array(Column(self.item, list(map(parse, texts)), column.tokens().codes))
         return to_array(column)
 
     @cached_property
@@ -339,11 +281,9 @@ class Recommender:
             return table
         listed = isinstance(given, list) and given and isinstance(given[0], Mapping)
         if listed or isinstance(given, Table | Mapping) or hasattr(given, "columns"):
-            table = self._model.stated(as_table(given))
+            table = self._model.stated(as_table(self._model.broadcast(given)))
             if len(table.names) == 1 and (table.positional or table.text):
                 return table.renamed([column])
-            if len(table.names) == 2 and table.positional and column == self.user:
-                return table.renamed([self.user, self.item])
             return table
         if np.isscalar(given) or not isinstance(given, Iterable):
             given = [given]

@@ -14,6 +14,7 @@ import safetensors
 from safetensors.numpy import load, save, save_file
 
 from fmjax.arrays import all_finite
+from fmjax.config import with_keys
 from fmjax.errors import InputError
 from fmjax.files import StrPath, atomic
 from fmjax.fitted.record import Record
@@ -90,7 +91,17 @@ def _decoded(
     if _checksum(tensors) != metadata.get("crc32"):
         raise InputError(f"{name} is damaged: its checksum does not match")
     text = tensors[RECORD].tobytes()
-    return msgspec.json.decode(text, type=Record, dec_hook=lambda _, key: tensors[key])
+    record = msgspec.json.decode(text, type=Record, dec_hook=lambda _, key: tensors[key])
+    return migrated(record) if version == "1" else record
+
+
+def migrated(record: Record) -> Record:
+    """Version 1 did not name a regression's own loss. Its target is the one left unscaled."""
+    target = record.target
+    unscaled = (target.task, target.offset, target.scale) == ("regression", 0, 1)
+    if unscaled and record.progress and abs((record.baseline or [0])[0]) > 1e-6:
+        record.config = with_keys(record.config, loss="custom")
+    return record
 
 
 def _checksum(tensors: dict[str, np.ndarray]) -> str:

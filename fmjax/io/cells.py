@@ -2,10 +2,11 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from datetime import date, timedelta
+from collections.abc import Callable, Sequence
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
@@ -23,6 +24,19 @@ INTEGER = re.compile(r"0|-?[1-9]\d{0,38}")  # a token that can go back to the us
 _TRUTHS, _FRACTIONS = (bool, np.bool_), (float, np.floating, Decimal)
 _WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,]0{1,2}|(-?(?:0|[1-9]\d*))\.0+")
 _UNTIDY = re.compile(r"[\s.,]")
+
+
+# The name of a type → how to make a value of that type from its token.
+FROM_TOKEN: dict[str, Callable[[str], Any]] = {
+    "float": float,
+    "bool": lambda text: text.lower() == "true",
+    "date": date.fromisoformat,
+    "datetime": datetime.fromisoformat,
+    "Timestamp": datetime.fromisoformat,
+    "Decimal": Decimal,
+    "UUID": UUID,
+    "bytes": str.encode,
+}
 
 
 def token(value: Any) -> str:

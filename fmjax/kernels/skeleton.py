@@ -206,7 +206,8 @@ class Skeleton:
         scores = self.scores.columns
         block = 1 if scores.shape else BLOCK
         with k.loop(start, stop, block) as i:
-            labelled = (column.load(i, block) for column in (scores, y, weight))
+            columns = scores, y, weight
+            labelled = jax.tree.map(lambda column: column.load(i, block), columns)
             self.example_losses[i], self.scores[i] = k.apply(self.f.loss, *labelled)
 
     def score(self, shared: Tree, sums: Tree, position: Int) -> Vector:

@@ -65,6 +65,8 @@ class FusedStep:
         number = np.float32(0)
         index = np.int32(0)
         terms, score = built["shapes"]
+        targets = y if y.ndim == 1 else tuple(map(np.ascontiguousarray, y.T))
+        target = number if y.ndim == 1 else (number,) * y.shape[1]
         # What each thread may need, in whole cache lines and with room to prefetch past the end.
         sizes = {
             "examples": round_up(batch_size, BLOCK),
@@ -76,7 +78,7 @@ class FusedStep:
             **layout.Entries.arguments(data, parts),
             **{"max_" + name: size for name, size in sizes.items()},
             "batch_size": batch_size,
-            "labels": (y, weight),
+            "labels": (targets, weight),
             "rows": self.rows,
             "shared": self.shared,
             "slot_of": self._slot_of,
@@ -86,7 +88,7 @@ class FusedStep:
             "slot_id": layout.records(slots, index),
             "terms": layout.separate(slots, terms),
             "partial": layout.separate(examples, terms),
-            "batch_labels": layout.separate(sizes["examples"], (number, number)),
+            "batch_labels": layout.separate(sizes["examples"], (target, number)),
             "scores": np.zeros((sizes["examples"], *score.shape), np.float32),
             "example_losses": layout.records(sizes["examples"], number),
         }
@@ -98,6 +100,7 @@ class FusedStep:
         key = (
             parts.count,
             self.threads,
+            y.ndim,
             *(a is None for a in (data.starts, data.values, weight, fields)),
         )
         if key not in built:

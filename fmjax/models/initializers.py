@@ -1,4 +1,4 @@
-"""Initial parameters in NumPy, which unlike JAX has nothing to compile for each new size."""
+"""How a model's parameters start."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,15 +11,21 @@ from fmjax.models.forms import Initializer, init_factors
 
 
 class FactorInit(NamedTuple):
-    """How factors are drawn; as for `fmjax.init`."""
+    """How factors are drawn; as for `fmjax.init`.
+
+    Attributes:
+        on_host: draw with NumPy, which cannot be traced but has nothing to compile for each new
+            size. Configs and estimators do.
+    """
 
     initializer: Initializer = "normal"
     scale: float = 0.01
+    on_host: bool = False
 
     def factors(self, key: Array, shape: tuple[int, ...]) -> Any:
-        if self.initializer != "normal":
+        if not self.on_host or self.initializer != "normal":
             flat = shape[0], math.prod(shape[1:])
-            return np.array(init_factors(key, flat, self.initializer)).reshape(shape)
+            return init_factors(key, flat, self.initializer, self.scale).reshape(shape)
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
         v = rng.standard_normal(shape, np.float32)
         v *= self.scale
@@ -27,4 +33,5 @@ class FactorInit(NamedTuple):
 
 
 def linear_init(features: int) -> dict[str, Any]:
+    """A zero bias and zero weights."""
     return {"w0": np.zeros((), np.float32), "w": np.zeros(features, np.float32)}

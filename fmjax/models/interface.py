@@ -137,9 +137,12 @@ def stacked(model: Model, copies: int) -> Model:
 
     def init(key: Array, features: int, fields: int, rank: int) -> Tree:
         each = [model.init(k, features, fields, rank) for k in jax.random.split(key, copies)]
-        return jax.tree.map(
-            lambda table, *leaves: np.stack(leaves, int(table)), model.tables, *each
-        )
+
+        def stack(table: bool, *leaves: Any) -> Any:
+            on_host = isinstance(leaves[0], np.ndarray)
+            return (np if on_host else jnp).stack(leaves, int(table))
+
+        return jax.tree.map(stack, model.tables, *each)
 
     score, pool = _vectorised(model)
     return replace(model, init=init, score=score, grad=None, pool=pool, pairs=None)

@@ -87,7 +87,7 @@ def _model(module: nn.Module, inputs: Callable[..., Any], uses_fields: bool) -> 
         key: Array, features: int, fields: int, rank: int, start: FactorInit = FactorInit()
     ) -> Tree:
         v = start.factors(key, (features, rank))
-        net = jax.device_get(compiled(key, fields, rank))
+        net = compiled(key, fields, rank)
         return linear_init(features) | {"v": v, "net": net}
 
     def score(params: Tree, x: Array, fields: Array) -> Array:

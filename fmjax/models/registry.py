@@ -1,5 +1,6 @@
 """The models that configs and estimators choose by name. A new one is one line here."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,41 +17,63 @@ from fmjax.models.initializers import FactorInit
 from fmjax.models.interface import Model
 from fmjax.models.linear import LINEAR
 
-CUSTOM = "custom"  # the name under which a user's own model is saved
+CUSTOM = "custom"  # the name under which the user's own unregistered code is saved
 
-MODELS: dict[str, Callable[[ModelConfig], Model]] = {
-    "fm": lambda config: FM,
-    "hofm": lambda config: hofm(config.order),
-    "ffm": lambda config: FFM,
-    "fwfm": lambda config: FWFM,
-    "nfm": lambda config: _neural().nfm(config.hidden),
-    "deepfm": lambda config: _neural().deepfm(config.hidden),
-    "linear": lambda config: LINEAR,
-    "poly2": lambda config: LINEAR,  # over the rows of `fmjax.data.crosses`
+# Each builds its model. Its parameters are keys of `[model]`, or else of `model.options`.
+MODELS: dict[str, Callable[..., Model]] = {
+    "fm": lambda: FM,
+    "hofm": hofm,
+    "ffm": lambda: FFM,
+    "fwfm": lambda: FWFM,
+    "nfm": lambda hidden: _neural().nfm(hidden),
+    "deepfm": lambda hidden: _neural().deepfm(hidden),
+    "linear": lambda: LINEAR,
+    "poly2": lambda buckets: LINEAR,  # over the rows of `fmjax.data.crosses`
 }
+BUILT_IN = frozenset(MODELS)
+OWN_KEYS = ("order", "hidden", "buckets")  # of `[model]`, which only some models take
 
 
-def build(config: ModelConfig, custom: Model | None = None) -> Model:
-    if custom is not None:
-        if not isinstance(custom, Model):
-            raise InputError(f"{custom!r} is not a model; fmjax.make_model makes one")
-        return custom
+def settings_of(name: str) -> list[str]:
+    """The names of a model's own settings."""
+    if name == CUSTOM:
+        return []
+    if name not in MODELS:
+        raise InputError(
+            f"model.name must be one of {', '.join(MODELS)}, not {name!r}; "
+            "fmjax.register and --plugin add others"
+        )
+    return list(inspect.signature(MODELS[name]).parameters)
+
+
+def build(config: ModelConfig, on_host: bool = False) -> Model:
+    """The model that a config names. For `on_host`, see `FactorInit`."""
     if config.name == CUSTOM:
         raise InputError("the model is a custom one, whose code is not saved; pass it as model=")
-    if config.name not in MODELS:
-        raise InputError(f"model.name must be one of {', '.join(MODELS)}, not {config.name!r}")
-    model = MODELS[config.name](config)
-    start = FactorInit(config.initializer, config.init_scale)
+    taken = settings_of(config.name)
+    for key in set(config.options or ()) - set(taken):
+        raise InputError(f"model.options: {config.name} has no setting {key}, only {taken}")
+    settings = {key: getattr(config, key) for key in OWN_KEYS if key in taken}
+    model = MODELS[config.name](**settings | (config.options or {}))
+    if config.name not in BUILT_IN:
+        return model
+    start = FactorInit(config.initializer, config.init_scale, on_host)
     return replace(model, init=partial(model.init, start=start))  # type: ignore[call-arg]
 
 
 def get_model(name: str, **options: Any) -> Model:
-    """A built-in model, for `fmjax.train`, `optax_solver` and `Scorer`.
+    """A model by its name, for `fmjax.train`, `optax_solver` and `Scorer`.
 
     Args:
-        options: keys of a config's `[model]` table, such as `order` or `hidden`.
+        name: a built-in model's, or one given to `fmjax.register`.
+        options: keys of a config's `[model]` table, such as `order` or `hidden`, or the settings
+            of a registered model.
+
+    Returns:
+        A `Model`, whose `init` and `score` are pure JAX functions.
     """
-    return build(convert({"name": name, **options}, ModelConfig))
+    keys = {key: options.pop(key) for key in ModelConfig.__struct_fields__ if key in options}
+    return build(convert({"name": name, "options": options or None, **keys}, ModelConfig))
 
 
 def _neural() -> Any:

@@ -32,6 +32,9 @@ def bpr(margins: Array, others: Array) -> Array:
     return jnp.mean(jnp.where(others, jnp.logaddexp(margins, 0), 0))
 
 
+RANKING_LOSSES = {"softmax": sampled_softmax, "bpr": bpr}
+
+
 @dataclass(frozen=True, eq=False)
 class RankingSgd(Sgd):
     """`loss` is one of the above. The items' `y` is their numbers; that of the negatives is

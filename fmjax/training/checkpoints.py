@@ -17,7 +17,8 @@ from fmjax.data.rules import RULES
 from fmjax.errors import InputError, Interrupted
 from fmjax.io.manifest import CHECKPOINTS, Manifest
 
-VERSION = 2  # 1 has no `rules`
+VERSION = 2
+CODE = "your code"  # the key of its fingerprints in a run's identity
 PARTIAL = ".partial"  # the folder in which a checkpoint is written
 Saved = tuple[dict[str, Any], dict[str, Any]]  # JSON, and pytrees of arrays by name
 
@@ -27,7 +28,7 @@ class Checkpoints:
 
     Attributes:
         identity: the settings and the data's hash, which a resumed run must share.
-        outer: plain values that the layers around the loop keep here; they are saved with it.
+        state: the fields of the `TrainState` that `resume` read.
         rules: those by which the run inferred its schema; see `fmjax.data.rules`.
     """
 
@@ -37,8 +38,8 @@ class Checkpoints:
         self.identity = cache(identity)
         self.seconds = seconds
         self.rules = RULES
-        self.outer: dict[str, Any] = {}
-        self._saved: Saved | None = None
+        self.state: dict[str, Any] = {}
+        self._arrays: dict[str, list[Any]] = {}
         self._last, self._interrupted = time.monotonic(), False
 
     def resume(self) -> bool:
@@ -54,15 +55,17 @@ class Checkpoints:
         if record["version"] not in range(1, VERSION + 1):
             raise InputError(f"{path} has format version {record['version']}; upgrade fmjax")
         check_same(record["identity"], self.identity(), self.folder.parent)
-        trees = {n: [np.asarray(t[str(i)]) for i in range(len(t))] for n, t in arrays.items()}
-        self.rules = record.get("rules", 1)
-        self.outer, self._saved = record["outer"], (record["position"], trees)
+        self._arrays = {
+            n: [np.asarray(t[str(i)]) for i in range(len(t))] for n, t in arrays.items()
+        }
+        record = _from_version_1(record) if record["version"] == 1 else record
+        self.state, self.rules = record["state"], record["rules"]
         return True
 
-    def take(self) -> Saved | None:
-        """What `resume` read, for the first loop that asks, with each pytree as its leaves."""
-        saved, self._saved = self._saved, None
-        return saved
+    def take_arrays(self) -> dict[str, list[Any]]:
+        """The leaves of each pytree that `resume` read, for the first learner that asks."""
+        arrays, self._arrays = self._arrays, {}
+        return arrays
 
     def offer(self, saved: Callable[[], Saved]) -> None:
         """Call this wherever training could go on from."""
@@ -109,13 +112,13 @@ class Checkpoints:
             for number, handler in earlier.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _write(self, position: dict[str, Any], trees: dict[str, Any]) -> str | None:
+    def _write(self, state: dict[str, Any], trees: dict[str, Any]) -> str | None:
         """Returns what went wrong, if anything did."""
         if jax.process_index():
             return None
-        record = {"version": VERSION, "identity": self.identity(), "position": position}
+        record = {"version": VERSION, "identity": self.identity(), "state": state}
         text = json.dumps(
-            record | {"outer": self.outer, "rules": self.rules},
+            record | {"rules": self.rules},
             default=lambda array: array.tolist(),
         )
         arrays: dict[str, Any] = {"record": np.frombuffer(text.encode(), np.uint8)}
@@ -156,8 +159,23 @@ def _listed(entry: str) -> str:
     return f"{CHECKPOINTS}/{entry}"
 
 
+def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
+    """It kept the loop's position apart from what the layers around the loop had noted."""
+    state, outer = record["position"], record["outer"]
+    first = outer.get("first")
+    if record["identity"]["train.solver"] != "optax":  # it was written at the end of a sweep
+        state["epoch"] = len(state["history"]) + 1
+        first = first and [first[0], first[0][-1]["epoch"], *first[1:]]
+    names = "history", "best_epoch", "validation", "diagnostics"
+    state["first"] = first and dict(zip(names, [*first, None], strict=False))
+    return {"state": state | {"penalties": outer.get("schedule", [])}, "rules": 1}
+
+
 def check_same(then: dict[str, Any], now: dict[str, Any], run: Path) -> None:
     now = json.loads(json.dumps(now))
+    if CODE not in then:  # version 1 did not record the user's code
+        own = [key for key, value in now.items() if key == CODE or str(value).startswith("custom")]
+        then = then | {key: now[key] for key in own}
     if changed := [key for key in then | now if then.get(key) != now.get(key)]:
         raise InputError(f"{run} cannot be resumed: {', '.join(changed)} changed since it began")
 

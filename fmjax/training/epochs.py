@@ -1,10 +1,8 @@
-"""Epochs over any trainer: validation, averaging, early stopping, divergence and checkpoints."""
+"""The one loop over epochs, for every solver: history, early stopping, divergence, checkpoints."""
 
 import time
-import weakref
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -12,41 +10,40 @@ import numpy as np
 
 from fmjax.arrays import all_finite
 from fmjax.errors import DivergenceError
-from fmjax.executors.choice import Trainer
-from fmjax.models.interface import Tree
-from fmjax.solvers.sgd import State
-from fmjax.tasks import HIGHER_IS_BETTER
-from fmjax.training.checkpoints import Checkpoints, check_shapes
-from fmjax.training.feeds import Feed
+from fmjax.metrics import HIGHER_IS_BETTER
+from fmjax.training.checkpoints import Checkpoints
 from fmjax.training.progress import progress_bar
 
-AVERAGING = 3  # about the last quarter of the epochs count
 BLOW_UP = 1e4  # a loss this many times that of the first step counts as divergence
-REMEDY = "Lower the learning rate, scale large values, or chain optax.clip before the optimizer"
+History = list[dict[str, float]]
 
 
 class Plan(NamedTuple):
-    """As the arguments of `train`. A `patience` of None never stops early."""
+    """How long to train.
+
+    Attributes:
+        monitor: the column of the history that early stopping watches.
+        patience: epochs without a gain before it stops, or None never to stop early.
+        min_gain: a gain of less than this share is kept, but does not renew the patience.
+    """
 
     epochs: int
-    batch_size: int
-    shuffle: bool
-    seed: int
-    monitor: str
-    patience: int | None
+    monitor: str = ""
+    patience: int | None = None
     min_gain: float = 0.0
-    average: bool = False
-    progress: bool = False
 
 
 @dataclass
-class Position:
-    """How far training has come: with the arrays, all that a checkpoint needs.
+class TrainState:
+    """How far training has come. With the learner's arrays, it is all that a checkpoint holds.
 
     Attributes:
         epoch, part: the next to run. An epoch's random order follows from its number.
         loss, steps, seconds: so far in this epoch.
+        best, best_epoch: the best monitored value, negated if higher is better, and its epoch.
         mark, marked: the last gain that was worth waiting for, and its epoch.
+        penalties: the learnt L2 penalties of each epoch, which a refit repeats.
+        first: once the run with rows held out has ended, what it reported.
     """
 
     epoch: int = 1
@@ -60,168 +57,140 @@ class Position:
     best_epoch: int = 0
     mark: float = np.inf
     marked: int = 0
-    history: list[dict[str, float]] = field(default_factory=list)
+    history: History = field(default_factory=list)
+    penalties: list[Any] = field(default_factory=list)
+    first: dict[str, Any] | None = None
 
 
-class Epoch:
-    """What the callback gets: `number`, `metrics` (the row of the history), and `params`."""
+class Learner:
+    """A solver at work on some rows. `run_epochs` calls it, and decides all the rest.
 
-    def __init__(self, loop: "Loop") -> None:
-        self.number, self.metrics, self._loop = loop.at.epoch, loop.at.history[-1], loop
-
-    @cached_property
-    def params(self) -> Tree:
-        """A copy, made only if it is wanted."""
-        return self._loop.trainer.params()
-
-    def gather(self, ids: np.ndarray) -> Tree:
-        """The parameters with each table cut down to the rows `ids`, without a whole copy."""
-        return self._loop.trainer.gather(ids)
-
-    def set_l2(self, l2: Tree) -> None:
-        """Change λ for the epochs to come."""
-        self._loop.trainer.set_penalty(self._loop.penalty(l2))
-
-    def wait(self) -> None:
-        """Do not count this epoch against the patience of early stopping."""
-        self._loop.at.marked = min(self._loop.at.marked + 1, self.number)
-
-
-@dataclass
-class Loop:
-    """
     Attributes:
-        evaluate: (averaged parameters, or None for the trainer's own) → validation metrics.
-        penalty: λ → `State.penalty`.
-        present: the features that training can change.
+        executor, reason: what runs it, and why.
+        remedy: what to tell the user if it diverges.
     """
 
-    trainer: Trainer
-    feed: Feed
     plan: Plan
-    evaluate: Callable[[Tree], dict[str, float]] | None
-    penalty: Callable[[Tree], Tree]
-    present: np.ndarray
-    callback: Callable[[Epoch], Any] | None = None
-    checkpoints: Checkpoints | None = None
-    at: Position = field(default_factory=Position)
-    _mean: Tree = None
-    _best_mean: Tree = None
-    _restore: Callable[[], None] | None = None
+    executor: str
+    reason: str
+    remedy = "Scale the large values or weights, or raise the penalty"
 
-    def run(self) -> tuple[State, list[dict[str, float]], int]:
-        """(the best or the last state, the history, that state's epoch)."""
-        if self.checkpoints and (saved := self.checkpoints.take()):
-            self._resume(*saved)
-        plan, at = self.plan, self.at
-        with progress_bar(plan.epochs, plan.progress) as report:
-            while True:
-                began = time.perf_counter() - at.seconds
-                for data, order, done in self.feed.parts(plan, at.epoch, at.part):
-                    self._count(self.trainer.run(data, order))
-                    at.part, at.seconds = at.part + 1, time.perf_counter() - began
-                    report(at.epoch - 1 + done, at.history[-1] if at.history else {})
-                    if self.checkpoints:
-                        self.checkpoints.offer(self._saved)
-                record = {"epoch": at.epoch, "loss": at.loss / self.feed.weight} | self._validate()
-                at.history.append(record | {"seconds": time.perf_counter() - began})
-                if self._called_off() or at.epoch == plan.epochs or self._out_of_patience():
-                    return self._finish()
-                at.epoch += 1
-                at.part = 0
-                at.loss = 0.0
-                at.steps = 0
-                at.seconds = 0.0
+    def steps(self, epoch: int, skip: int) -> Iterator[tuple[np.ndarray, float]]:
+        """Run an epoch's parts after the first `skip`.
 
-    def _count(self, losses: np.ndarray) -> None:
-        at = self.at
-        at.first_loss = at.first_loss if at.all_steps else abs(float(losses[0]))
-        if len(bad := np.flatnonzero(~np.isfinite(losses))):
-            at.all_steps += int(bad[0]) + 1
-            self._diverged(f"the loss is {losses[bad[0]]}")
-        at.all_steps += len(losses)
-        at.steps += len(losses)
-        at.loss += float(losses.sum(dtype=np.float64))
+        Yields:
+            Each part's losses, one for each step, and the share of the epoch that is then done.
+            A checkpoint may be written after each.
+        """
+        raise NotImplementedError
 
-    def _validate(self) -> dict[str, float]:
-        plan, at = self.plan, self.at
-        if plan.average:  # polynomial-decay averaging: Shamir and Zhang (2013), section 5
-            now = jax.device_get(self.trainer.params())
-            share = (AVERAGING + 1) / (at.epoch + AVERAGING)
-            before = now if self._mean is None else self._mean
-            self._mean = jax.tree.map(lambda m, a: np.asarray(m + share * (a - m)), before, now)
-        if self.evaluate is None:
-            return {}
-        with np.errstate(all="ignore"):
-            found = self.evaluate(self._mean)
-        if not np.isfinite(loss := next(iter(found.values()))):
-            self._diverged("the validation scores are not finite")
-        value = found[plan.monitor] * (-1 if plan.monitor in HIGHER_IS_BETTER else 1)
-        value = loss if np.isnan(value) else value  # AUC on one class; the loss still tells
-        room = 1 + value if plan.monitor in HIGHER_IS_BETTER else value  # left to gain
-        if value < at.mark - plan.min_gain * abs(room):
-            at.mark, at.marked = value, at.epoch
-        if plan.patience and value < at.best:
-            at.best, at.best_epoch = value, at.epoch
-            if at.epoch < plan.epochs:
-                self._restore = None  # frees the old copy before the new one is made
-                self._restore = self.trainer.snapshot(self.present)
-                self._best_mean = self._mean
-        return {f"validation_{name}": value for name, value in found.items()}
+    def measure(self, epoch: int, loss: float) -> dict[str, float]:
+        """The epoch's row of the history, given the sum of its losses."""
+        raise NotImplementedError
 
-    def _called_off(self) -> bool:
-        if self.callback is None:
-            return False
-        epoch = Epoch(self)
-        answer, kept = self.callback(epoch), weakref.ref(epoch)
-        del epoch
-        if (survivor := kept()) is not None:  # the callback kept it: copy before training goes on
-            _ = survivor.params
-        return answer is True or answer is np.True_
+    def arrays(self) -> dict[str, Any]:
+        """Pytrees that hold the whole state, for a checkpoint."""
+        raise NotImplementedError
 
-    def _out_of_patience(self) -> bool:
-        at = self.at
-        return bool(at.best_epoch and at.epoch - at.marked >= (self.plan.patience or 0))
+    def load(self, leaves: dict[str, list[Any]]) -> None:
+        """Take up the leaves of `arrays`."""
+        raise NotImplementedError
 
-    def _finish(self) -> tuple[State, list[dict[str, float]], int]:
-        at, best_epoch = self.at, self.at.best_epoch or self.at.epoch
-        if self._restore and best_epoch < at.epoch:
-            self._restore()
-            self._mean = self._best_mean
-        elif at.loss / at.steps > BLOW_UP * max(at.first_loss, 1):
-            self._diverged(f"the loss has grown more than {BLOW_UP:,.0f} times")
-        self._restore = None
-        state = self.trainer.state()
-        if self._mean is not None:
-            state = state._replace(params=jax.device_put(self._mean))
-        if not all(all_finite(np.asarray(leaf)) for leaf in jax.tree.leaves(state.params)):
-            self._diverged("the parameters are not finite")
-        return state, at.history, best_epoch
+    def snapshot(self) -> None:
+        """Remember the present state as the best. Only a plan with patience asks for it."""
+        raise NotImplementedError
 
-    def _diverged(self, what: str) -> None:
-        where = f"step {self.at.all_steps} (epoch {self.at.epoch})"
-        raise DivergenceError(f"training diverged at {where}: {what}. {REMEDY}")
+    def finish(self, restore: bool) -> Any:
+        """End with the present state, or if `restore` the best, and return its parameters."""
+        raise NotImplementedError
 
-    def _saved(self) -> tuple[dict[str, Any], dict[str, Tree]]:
-        """Whole states, so that any executor and any number of devices can take them up."""
-        trees = {"state": self.trainer.export(), "mean": self._mean, "best_mean": self._best_mean}
-        if self._restore:
-            self._restore()
-            trees["best"] = self.trainer.export()
-            self.trainer.load(trees["state"])
-        return asdict(self.at), trees
+    def idle_loss(self) -> float:
+        """A mean step's loss if nothing is learnt. The first step may have missed the outliers."""
+        return 0.0
 
-    def _resume(self, position: dict[str, Any], leaves: dict[str, list[Any]]) -> None:
-        self.at, like = Position(**position), self.trainer.export()
-        check_shapes(leaves["state"][: len(jax.tree.leaves(like.params))], like.params)
-        states = jax.tree.structure(like)
-        params = jax.tree.structure(like.params)
-        del like
-        if "mean" in leaves:
-            self._mean = jax.tree.unflatten(params, leaves["mean"])
-        if "best_mean" in leaves:
-            self._best_mean = jax.tree.unflatten(params, leaves["best_mean"])
-        if "best" in leaves:
-            self.trainer.load(jax.tree.unflatten(states, leaves["best"]))
-            self._restore = self.trainer.snapshot(self.present)
-        self.trainer.load(jax.tree.unflatten(states, leaves["state"]))
+    def after_epoch(self, state: TrainState) -> bool:
+        """Return True to stop."""
+        return False
+
+
+def run_epochs(
+    learner: Learner,
+    state: TrainState,
+    checkpoints: Checkpoints | None = None,
+    progress: bool = False,
+) -> int:
+    """Train from `state`, which is updated, and return the epoch that was kept.
+
+    Raises:
+        DivergenceError: if a loss or a parameter is not finite, or the loss has blown up.
+    """
+    plan = learner.plan
+    if checkpoints and (leaves := checkpoints.take_arrays()):
+        learner.load(leaves)
+    with progress_bar(plan.epochs, progress) as report:
+        while len(state.history) < plan.epochs:
+            began = time.perf_counter() - state.seconds
+            for losses, done in learner.steps(state.epoch, state.part):
+                _count(learner, state, losses)
+                state.part, state.seconds = state.part + 1, time.perf_counter() - began
+                report(state.epoch - 1 + done, state.history[-1] if state.history else {})
+                if checkpoints:
+                    checkpoints.offer(lambda: (asdict(state), learner.arrays()))
+            row = learner.measure(state.epoch, state.loss)
+            _watch(learner, state, row)
+            state.history.append(row | {"seconds": time.perf_counter() - began})
+            called_off = learner.after_epoch(state)
+            impatient = state.best_epoch and state.epoch - state.marked >= (plan.patience or 0)
+            if called_off or impatient or state.epoch == plan.epochs:
+                break
+            state.epoch += 1
+            state.part, state.loss, state.steps, state.seconds = 0, 0.0, 0, 0.0
+    last = len(state.history)
+    kept = state.best_epoch or last
+    last_loss, kept_loss = (abs(state.history[epoch - 1]["loss"]) for epoch in (last, kept))
+    per_step = abs(state.loss) / max(state.steps, 1) * kept_loss / (last_loss or 1)
+    if per_step > BLOW_UP * max(state.first_loss, 1) and per_step > BLOW_UP * learner.idle_loss():
+        raise diverged(learner, state, f"the loss has grown more than {BLOW_UP:,.0f} times")
+    if not all(map(all_finite, map(np.asarray, jax.tree.leaves(learner.finish(kept < last))))):
+        raise diverged(learner, state, "the parameters are not finite")
+    return kept
+
+
+def diverged(learner: Learner, state: TrainState, what: str) -> DivergenceError:
+    where = f"step {state.all_steps} (epoch {state.epoch})"
+    return DivergenceError(f"training diverged at {where}: {what}. {learner.remedy}")
+
+
+def _count(learner: Learner, state: TrainState, losses: np.ndarray) -> None:
+    state.first_loss = state.first_loss if state.all_steps else abs(float(losses[0]))
+    if len(bad := np.flatnonzero(~np.isfinite(losses))):
+        state.all_steps += int(bad[0]) + 1
+        raise diverged(learner, state, f"the loss is {losses[bad[0]]}")
+    state.all_steps += len(losses)
+    state.steps += len(losses)
+    state.loss += float(losses.sum(dtype=np.float64))
+
+
+def _watch(learner: Learner, state: TrainState, row: dict[str, float]) -> None:
+    """Note a gain in the monitored metric, and keep the state that made it."""
+    plan = learner.plan
+    if plan.monitor not in row:
+        return
+    split, _, metric = plan.monitor.partition("_")
+    loss = next(value for name, value in row.items() if name.startswith(split))
+    if not np.isfinite(loss):
+        raise diverged(learner, state, "the validation scores are not finite")
+    value = row[plan.monitor] * (-1 if metric in HIGHER_IS_BETTER else 1)
+    value = loss if np.isnan(value) else value  # AUC on one class; the loss still tells
+    room = 1 + value if metric in HIGHER_IS_BETTER else value  # left to gain
+    if value < state.mark - plan.min_gain * abs(room):
+        state.mark, state.marked = value, state.epoch
+    if plan.patience and value < state.best:
+        state.best, state.best_epoch = value, state.epoch
+        if state.epoch < plan.epochs:
+            learner.snapshot()
+
+
+def prefixed(split: str, metrics: dict[str, float]) -> dict[str, float]:
+    """Metrics as columns of the history, such as `validation_auc`."""
+    return {f"{split}_{name}": value for name, value in metrics.items()}

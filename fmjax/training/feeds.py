@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -19,6 +19,14 @@ LANES = 64
 Part = tuple[Dataset, np.ndarray, float]  # the rows, their order, the share of the epoch then done
 
 
+class Batches(NamedTuple):
+    """How an epoch's rows are ordered and cut."""
+
+    size: int
+    shuffle: bool
+    seed: int
+
+
 class Feed(Protocol):
     """`sample` is the rows, or a uniform sample. `rows` and `weight` are an epoch's totals."""
 
@@ -29,8 +37,8 @@ class Feed(Protocol):
     def counts(self) -> np.ndarray:
         """[n]: the weight of the rows that hold each feature."""
 
-    def parts(self, plan: Any, epoch: int, skip: int) -> Iterator[Part]:
-        """Those of an epoch after the first `skip`."""
+    def parts(self, batches: Batches, epoch: int, skip: int, more: bool) -> Iterator[Part]:
+        """Those of an epoch after the first `skip`. `more` says that another epoch may follow."""
 
 
 class InMemory:
@@ -51,22 +59,22 @@ class InMemory:
             else np.full(x.shape[1], self.weight)
         )
 
-    def parts(self, plan: Any, epoch: int, skip: int) -> Iterator[Part]:
+    def parts(self, batches: Batches, epoch: int, skip: int, more: bool) -> Iterator[Part]:
         x = self.sample.x
-        order = self._shuffled(plan, epoch) if plan.shuffle else self._used
+        order = self._shuffled(batches, epoch, more) if batches.shuffle else self._used
         rows = ENTRIES_PER_PART * len(x) // max(entry_count(x), len(x))
-        size = max(rows // plan.batch_size, 1) * plan.batch_size
+        size = max(rows // batches.size, 1) * batches.size
         for first in range(skip * size, self.rows, size):
             yield self.sample, order[first : first + size], min((first + size) / self.rows, 1)
 
-    def _shuffled(self, plan: Any, epoch: int) -> np.ndarray:
+    def _shuffled(self, batches: Batches, epoch: int, more: bool) -> np.ndarray:
         """The next epoch's order is drawn while this one trains, so no device waits for it."""
 
         def draw(number: int) -> np.ndarray:
-            return np.random.default_rng([plan.seed, number]).permutation(self._used)
+            return np.random.default_rng([batches.seed, number]).permutation(self._used)
 
         order = self._drawn[1].result() if self._drawn and self._drawn[0] == epoch else draw(epoch)
-        if epoch < plan.epochs and self.rows >= DRAWN_AHEAD:
+        if more and self.rows >= DRAWN_AHEAD:
             drawer = ThreadPoolExecutor(1)
             self._drawn = epoch + 1, drawer.submit(draw, epoch + 1)
             drawer.shutdown(wait=False)
@@ -85,21 +93,21 @@ class OnDisk:
     def counts(self) -> np.ndarray:
         return self._shards.counts()
 
-    def parts(self, plan: Any, epoch: int, skip: int) -> Iterator[Part]:
+    def parts(self, batches: Batches, epoch: int, skip: int, more: bool) -> Iterator[Part]:
         count = len(self._shards.sizes)
-        turns = np.random.default_rng([plan.seed, epoch]).permutation(count)
+        turns = np.random.default_rng([batches.seed, epoch]).permutation(count)
         with ThreadPoolExecutor(1) as reader:
             ahead = None
             for turn in range(skip, count):
-                this = ahead or reader.submit(self._read, plan, epoch, turns[turn])
+                this = ahead or reader.submit(self._read, batches, epoch, turns[turn])
                 if turn + 1 < count:
-                    ahead = reader.submit(self._read, plan, epoch, turns[turn + 1])
+                    ahead = reader.submit(self._read, batches, epoch, turns[turn + 1])
                 yield *this.result(), (turn + 1) / count
 
-    def _read(self, plan: Any, epoch: int, shard: int) -> tuple[Dataset, np.ndarray]:
+    def _read(self, batches: Batches, epoch: int, shard: int) -> tuple[Dataset, np.ndarray]:
         """With several hosts, this one's rows, and [steps, rows] of them padded with −1."""
         rows = self._shards.sizes[shard]
-        rng = np.random.default_rng([plan.seed, epoch, shard + 1])
+        rng = np.random.default_rng([batches.seed, epoch, shard + 1])
         ends = np.arange(LANES + 1) * rows // LANES
         table = np.full((-(-rows // LANES), LANES), -1)
         for lane in range(LANES):
@@ -113,6 +121,6 @@ class OnDisk:
         first = ends[LANES * host // hosts]
         end = ends[LANES * (host + 1) // hosts]
         order = np.where((first <= order) & (order < end), order - first, -1)
-        steps = np.append(order, np.full(-rows % plan.batch_size, -1)).reshape(-1, plan.batch_size)
-        most = (-(-plan.batch_size // LANES) + 1) * -(-LANES // hosts)
+        steps = np.append(order, np.full(-rows % batches.size, -1)).reshape(-1, batches.size)
+        most = (-(-batches.size // LANES) + 1) * -(-LANES // hosts)
         return self._shards.read(shard, first, end), -np.sort(-steps)[:, :most]

@@ -1,19 +1,19 @@
-"""Fit a problem by Gibbs sampling or ALS."""
+"""Fit a problem by Gibbs sampling or ALS. An epoch is one sweep of one chain."""
 
-import time
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import logit, ndtri
+from scipy.special import ndtri
 
+from fmjax import links
 from fmjax.blocks import Blocked, Collapsed
-from fmjax.config import Config
 from fmjax.data.groups import read_groups
-from fmjax.errors import DivergenceError, InputError
+from fmjax.errors import InputError
 from fmjax.executors.scoring import Scorer
 from fmjax.executors.sweeps import MAX_CLASSES, HostData, sweep_data
+from fmjax.fitted.model import Fitted
 from fmjax.fitted.posterior import class_probabilities
 from fmjax.fitted.record import Posterior
 from fmjax.io.table import Column
@@ -21,207 +21,261 @@ from fmjax.machine import check_fits
 from fmjax.models import fm
 from fmjax.models.forms import Params
 from fmjax.models.initializers import FactorInit
-from fmjax.rows import Dataset
-from fmjax.solvers.gibbs import SweepState, als_solver, gibbs_solver
-from fmjax.solvers.stages import SweepData
+from fmjax.solvers.gibbs import SweepSolver, SweepState, als_solver, gibbs_solver
 from fmjax.training import l2_tuning
 from fmjax.training.chains import diagnostics, one_hot_groups, recentred
-from fmjax.training.checkpoints import Checkpoints, check_shapes
+from fmjax.training.checkpoints import check_shapes
+from fmjax.training.driver import ModelLearner
+from fmjax.training.epochs import Plan, TrainState, prefixed
+from fmjax.training.method import Method
 from fmjax.training.problem import Problem
-from fmjax.training.progress import progress_bar
 
-SWEEPS = {"gibbs": 200, "als": 30}
+GIBBS_SWEEPS, ALS_SWEEPS = 200, 30
 START_SCALE = 10  # times `model.init_scale`: a sweep sets each factor in proportion to the others
 WATCHED = 100  # training rows, whose scores R-hat compares
 
 
-class Sampler:
-    """
-    Attributes:
-        history: a row for each sweep of each chain. Its validation metrics are those of the mean
-            of the chain's kept draws so far.
-        diagnostics: split R-hat, which is near 1 where the chains agree.
-    """
+class _SweepFit(ModelLearner):
+    """What Gibbs sampling and ALS share: the data, the sweep, and the model of some draws."""
 
-    def __init__(
-        self, problem: Problem, config: Config, progress: bool, checkpoints: Checkpoints | None
-    ) -> None:
-        self.checkpoints = checkpoints
-        self.problem, self.config, self.progress = problem, config, progress
-        s, rank = config.train, config.model.rank
-        self.sample, self.sweeps = s.solver == "gibbs", s.epochs or SWEEPS[s.solver]
-        self.chains = s.chains if self.sample else 1
-        self.task: Any = "ordinal" if config.data.task == "ordinal" else problem.target.task
-        self.levels = None
-        if self.task == "ordinal":
-            self.levels = problem.target.encode(Column("y", problem.target.labels))
-        if self.task == "multiclass":
-            raise InputError(f"{s.solver} fits two classes or ordered numbers; use solver 'optax'")
-        if self.levels is not None and not 2 <= len(self.levels) <= MAX_CLASSES:
-            raise InputError(
-                f"an ordinal target has 2 to {MAX_CLASSES} values, not {len(self.levels)}"
-            )
-        check_fits(problem.features, rank + 1, lambda: f"there are {problem.features:,} features")
-        self.groups = (
-            read_groups(config.data.groups, problem.features)
-            if config.data.groups
-            else problem.encoder.prior_groups
+    samples: bool
+    sweeps: int
+    _chain: SweepState
+
+    def __init__(self, problem: Problem, method: Method) -> None:
+        settings, data = method.config.train, method.config.data
+        self._problem, self._method, self._task = problem, method, problem.task(method)
+        self._rank, features = method.config.model.rank, problem.features
+        self._kind: Any = "ordinal" if data.task == "ordinal" else problem.target.task
+        self._levels, y = None, problem.train.y
+        if self._kind == "multiclass":
+            raise InputError(f"{settings.solver} fits two classes or numbers; use solver 'optax'")
+        if self._kind == "ordinal":
+            self._levels = problem.target.encode(Column("y", problem.target.labels))
+            if not 2 <= (count := len(self._levels)) <= MAX_CLASSES:
+                raise InputError(f"an ordinal target has 2 to {MAX_CLASSES} values, not {count}")
+            y = np.searchsorted(self._levels, y)
+        check_fits(features, self._rank + 1, lambda: f"there are {features:,} features")
+        self._groups = problem.encoder.prior_groups
+        if data.groups:
+            self._groups = read_groups(data.groups, features)
+        self._data = sweep_data(
+            problem.train.x,
+            y,
+            task=self._kind,
+            weight=problem.train.weight,
+            groups=self._groups,
+            executor=settings.executor,
+            threads=settings.threads,
+            sample=self.samples,
         )
-        self.burn_in = self.sweeps - 1
-        if self.sample:
-            self.burn_in = (
-                min(max(self.sweeps // 10, 5), self.sweeps // 2) if s.burn_in is None else s.burn_in
-            )
-        if self.burn_in >= self.sweeps:
-            raise InputError(f"train.burn_in leaves none of the {self.sweeps} sweeps")
-        room = int(s.max_megabytes * 1e6 // (4 * problem.features * (rank + 1)))
-        if self.sample and room < self.chains:
-            raise InputError(
-                f"train.max_megabytes = {s.max_megabytes:g} is less than a draw a chain"
-            )
-        count = max(min(self.sweeps - self.burn_in, min(s.draws, room) // self.chains), 1)
-        spaced = np.linspace(self.sweeps, self.burn_in, count, endpoint=False)
-        self.kept = sorted(np.ceil(spaced).astype(int).tolist())
-        self.history: list[dict[str, float]] = []
-        self.diagnostics: dict[str, Any] = {}
-        self.executor = self.reason = ""
-
-    def run(self, train: Dataset, validation: Dataset | None) -> tuple[Params, Posterior]:
-        """The kept draws. ALS keeps one, its last."""
-        s, rank = self.config.train, self.config.model.rank
-        y = train.y if self.levels is None else np.searchsorted(self.levels, train.y)
-        data = sweep_data(
-            train.x, y, task=self.task, weight=train.weight, groups=self.groups,
-            executor=s.executor, threads=s.threads, sample=self.sample,
-        )  # fmt: skip
-        if self.levels is not None and len(data.first_cuts) != len(self.levels) - 1:
+        if self._levels is not None and len(self._data.first_cuts) != len(self._levels) - 1:
             raise InputError("the highest value of the ordinal target is only in validation rows")
-        fixed = (
-            [l2_tuning.FIXED_WEIGHTS, *[l2_tuning.FIXED_FACTORS] * rank] if s.l2 == "auto" else s.l2
+        self._init, step = self._solver()
+        on_host = isinstance(self._data, HostData)
+        self._step = step if on_host else jax.jit(step)
+        self.executor = "fused" if on_host else "xla"
+        self.reason = f"{settings.solver} sweeps " + (
+            "on the CPU" if on_host else "by segment sums"
         )
-        init, step = gibbs_solver(self.task) if self.sample else als_solver(self.task, fixed)
-        self.executor, self.reason = "xla", f"{s.solver} sweeps by segment sums"
-        if isinstance(data, HostData):
-            self.executor, self.reason = "fused", f"{s.solver} sweeps on the CPU"
-        else:
-            step = jax.jit(step)
+        self._one_hot = one_hot_groups(
+            getattr(problem.train.x, "main", problem.train.x), self._groups
+        )
+        x = problem.validation and problem.validation.x
+        self._collapsed = Collapsed(x) if isinstance(x, Blocked) else None
 
-        tally = _Tally(self, data, train, validation)
-        state = None
-        if self.checkpoints and (saved := self.checkpoints.take()):
-            state = tally.resume(*saved)
-        with progress_bar(self.chains * self.sweeps, self.progress) as report:
-            for done in range(len(tally.history), self.chains * self.sweeps):
-                began = time.perf_counter()
-                chain, sweep = divmod(done, self.sweeps)
-                if state is None or not sweep:
-                    key = jax.random.fold_in(jax.random.key(s.seed), chain)
-                    state = init(self._start(key, train), data, key)
-                state, loss = step(state, data)
-                if not np.isfinite(loss):
-                    raise DivergenceError(f"sweep {sweep + 1} overflowed; scale the large values")
-                record = tally.add(state, float(loss), chain, sweep + 1)
-                tally.history.append(record | {"seconds": time.perf_counter() - began})
-                report(done + 1, record)
-                if self.checkpoints:
-                    self.checkpoints.offer(partial(tally.saved, state))
-        draws, noise, cuts, traces, _ = tally.arrays
-        self.history = tally.history
-        if self.sample:
-            self.diagnostics = diagnostics(traces[:, self.burn_in :], len(noise))
-        unmet = ~np.asarray(data.present) & ~self.problem.encoder.oov_mask()
-        draws.w[unmet] = draws.v[unmet] = 0
-        levels = None if self.levels is None else self.levels.astype(np.float64)
-        return draws, Posterior(noise, cuts, levels, self.sample)
+    def steps(self, epoch: int, skip: int) -> Iterator[tuple[np.ndarray, float]]:
+        if skip:
+            return
+        chain, sweep = divmod(epoch - 1, self.sweeps)
+        if not sweep:
+            key = jax.random.fold_in(jax.random.key(self._method.config.train.seed), chain)
+            self._chain = self._init(self._start(key), self._data, key)
+        with np.errstate(all="ignore"):  # an overflow shows in the loss
+            self._chain, loss = self._step(self._chain, self._data)
+        yield np.array([loss]), 1.0
 
-    def _start(self, key: Any, train: Dataset) -> Params:
-        model = self.config.model
+    def _solver(self) -> SweepSolver:
+        raise NotImplementedError
+
+    def _start(self, key: Any) -> Params:
+        model, train = self._method.config.model, self._problem.train
         scale = START_SCALE / (2 if isinstance(train.x, Blocked) else 1)  # lets blocks learn first
-        start = FactorInit(model.initializer, scale * model.init_scale)
-        params: Any = fm.init(key, self.problem.features, 0, model.rank, start)
-        if self.task == "binary":
-            params.w0[...] = ndtri(
-                np.clip(np.average(train.y, weights=train.weight), 1e-4, 1 - 1e-4)
-            )
+        start = FactorInit(model.initializer, scale * model.init_scale, on_host=True)
+        params: Any = fm.init(key, self._problem.features, 0, model.rank, start)
+        if self._kind == "binary":
+            rate = np.average(train.y, weights=train.weight)
+            params.w0[...] = ndtri(np.clip(rate, 1e-4, 1 - 1e-4))
         return params
 
+    def _predictions(self) -> np.ndarray:
+        """Of the present draw on the validation rows: probabilities, or expected targets."""
+        x, (w0, w, v) = self._problem.validation.x, jax.device_get(self._chain.params)  # type: ignore[union-attr]
+        if self._collapsed:
+            x, (w, v) = self._collapsed.rows, self._collapsed.tables(w, v)
+        scores = Scorer(Params(w0, w, v), threads=self._method.config.train.threads)(x).astype(
+            float
+        )
+        if self._kind == "regression":
+            return scores
+        chances = class_probabilities(scores[:, None], np.asarray(self._chain.cuts)[None])
+        return chances[:, 1] if self._levels is None else chances @ self._levels
 
-class _Tally:
-    """What the chains leave behind: their history, and `arrays`.
+    def _metrics(self, predictions: np.ndarray) -> dict[str, float]:
+        rows: Any = self._problem.validation
+        scores = links.logit(predictions) if self._kind == "binary" else predictions
+        return prefixed("validation", self._task.evaluate(scores, rows.y, rows.weight))
 
-    Those are the kept draws with their noise and cuts, the traces for R-hat, and the sum of this
-    chain's kept predictions on the validation rows.
-    """
+    def _fitted(self, draws: Params, noise: np.ndarray, cuts: np.ndarray) -> Fitted:
+        unmet = ~np.asarray(self._data.present) & ~self._problem.encoder.oov_mask()
+        draws.w[unmet] = draws.v[unmet] = 0
+        levels = None if self._levels is None else self._levels.astype(np.float64)
+        posterior = Posterior(noise, cuts, levels, self.samples)
+        return self._problem.fitted(self._method, draws, posterior=posterior, link="probit")
+
+    def _chain_from(self, leaves: list[Any]) -> SweepState:
+        check_shapes(leaves[2:3], [np.broadcast_to(0, (self._problem.features, self._rank))])
+        return SweepState(Params(*leaves[:3]), *leaves[3:])
+
+
+class GibbsFit(_SweepFit):
+    """Keeps evenly spaced draws. The validation metrics are those of a chain's mean so far."""
+
+    samples = True
 
     def __init__(
-        self, sampler: Sampler, data: SweepData, train: Dataset, validation: Dataset | None
+        self, problem: Problem, method: Method, state: TrainState, epochs: int | None
     ) -> None:
-        self.sampler, self.validation = sampler, validation
-        self.history: list[dict[str, float]] = []
-        self.one_hot = one_hot_groups(getattr(train.x, "main", train.x), sampler.groups)
-        self.watched = np.linspace(0, len(data.y) - 1, min(WATCHED, len(data.y))).astype(int)
-        count = sampler.chains * len(sampler.kept)
-        features = sampler.problem.features
-        shapes = (count,), (features, count), (features, count, sampler.config.model.rank)
-        self.arrays: tuple[Any, ...] = (
+        settings, rank = method.config.train, method.config.model.rank
+        self.sweeps, self._chains, self._state = (
+            settings.epochs or GIBBS_SWEEPS,
+            settings.chains,
+            state,
+        )
+        self.plan = Plan(self._chains * self.sweeps)
+        usual = min(max(self.sweeps // 10, 5), self.sweeps // 2)
+        self._burn_in = usual if settings.burn_in is None else settings.burn_in
+        if self._burn_in >= self.sweeps:
+            raise InputError(f"train.burn_in leaves none of the {self.sweeps} sweeps")
+        super().__init__(problem, method)
+        room = int(settings.max_megabytes * 1e6 // (4 * problem.features * (rank + 1)))
+        if room < self._chains:
+            raise InputError(
+                f"train.max_megabytes = {settings.max_megabytes:g} is less than a draw a chain"
+            )
+        count = max(min(self.sweeps - self._burn_in, min(settings.draws, room) // self._chains), 1)
+        spaced = np.linspace(self.sweeps, self._burn_in, count, endpoint=False)
+        self._kept = sorted(np.ceil(spaced).astype(int).tolist())
+        rows, count = len(self._data.y), count * self._chains
+        self._watched = np.linspace(0, rows - 1, min(WATCHED, rows)).astype(int)
+        shapes = (count,), (problem.features, count), (problem.features, count, rank)
+        # The draws, their noise and cuts, the traces for R-hat, and the sum of this chain's kept
+        # predictions on the validation rows.
+        self._tally: tuple[Any, ...] = (
             Params._make(np.zeros(shape, np.float32) for shape in shapes),
             np.ones(count),
-            np.zeros((count, len(data.first_cuts))),
-            np.zeros((sampler.chains, sampler.sweeps, 1 + len(self.watched))),
-            np.zeros(len(validation.y) if validation else 1),
+            np.zeros((count, len(self._data.first_cuts))),
+            np.zeros((self._chains, self.sweeps, 1 + len(self._watched))),
+            np.zeros(len(problem.validation.y) if problem.validation else 1),
         )
-        blocked = validation and isinstance(validation.x, Blocked)
-        self.collapsed = Collapsed(validation.x) if validation and blocked else None
 
-    def add(self, state: SweepState, loss: float, chain: int, sweep: int) -> dict[str, float]:
-        """Keep what is wanted of a sweep, and return its row of the history."""
-        sampler = self.sampler
-        draws, noise, cuts, traces, _ = self.arrays
-        record: dict[str, float] = {"chain": chain} if sampler.chains > 1 else {}
-        record |= {"epoch": sweep, "loss": loss}
+    def measure(self, epoch: int, loss: float) -> dict[str, float]:
+        draws, noise, cuts, traces, total = self._tally
+        now, kept = self._chain, self._kept
+        chain, sweep = (epoch - 1) // self.sweeps, (epoch - 1) % self.sweeps + 1
+        row: dict[str, float] = {"chain": chain} if self._chains > 1 else {}
+        row |= {"epoch": sweep, "loss": loss}
         traces[chain, sweep - 1] = [
             loss,
-            *np.asarray(state.scores[self.watched]) - np.mean(state.cuts),
+            *np.asarray(now.scores[self._watched]) - np.mean(now.cuts),
         ]
-        if sampler.sample and sampler.task == "regression":
-            record["noise"] = sampler.problem.target.scale / float(state.alpha) ** 0.5
-        if sweep in sampler.kept:
-            at = chain * len(sampler.kept) + sampler.kept.index(sweep)
+        if self._kind == "regression":
+            row["noise"] = self._problem.target.scale / float(now.alpha) ** 0.5
+        if sweep in kept:
+            at = chain * len(kept) + kept.index(sweep)
             draws.w0[at], draws.w[:, at], draws.v[:, at] = recentred(
-                state, sampler.groups, self.one_hot
+                now, self._groups, self._one_hot
             )
-            noise[at], cuts[at] = float(state.alpha) ** -0.5, state.cuts
-        return record | self._metrics(state, sweep)
+            noise[at], cuts[at] = float(now.alpha) ** -0.5, now.cuts
+        if self._problem.validation is None:
+            return row
+        if sweep in kept:
+            total[:] = self._predictions() + total * (sweep > kept[0])
+            return row | self._metrics(total / (kept.index(sweep) + 1))
+        if sweep < kept[0]:
+            return row | self._metrics(self._predictions())
+        return row | {k: v for k, v in self._state.history[-1].items() if "validation" in k}
 
-    def saved(self, state: SweepState) -> tuple[dict[str, Any], dict[str, Any]]:
-        return {"history": self.history}, {"state": state, "tally": self.arrays}
+    def arrays(self) -> dict[str, Any]:
+        return {"state": self._chain, "tally": self._tally}
 
-    def resume(self, position: dict[str, Any], leaves: dict[str, list[Any]]) -> SweepState:
-        check_shapes(leaves["tally"], self.arrays)
-        self.history = position["history"]
-        for array, saved in zip(jax.tree.leaves(self.arrays), leaves["tally"], strict=True):
+    def load(self, leaves: dict[str, list[Any]]) -> None:
+        self._chain = self._chain_from(leaves["state"])
+        check_shapes(leaves["tally"], self._tally)
+        for array, saved in zip(jax.tree.leaves(self._tally), leaves["tally"], strict=True):
             array[...] = saved
-        return SweepState(Params(*leaves["state"][:3]), *leaves["state"][3:])
 
-    def _metrics(self, state: SweepState, sweep: int) -> dict[str, float]:
-        """Of the mean of this chain's kept draws so far; before the first, of its present draw."""
-        sampler, data, total = self.sampler, self.validation, self.arrays[-1]
-        if data is None:
-            return {}
-        if sweep > sampler.kept[0] and sweep not in sampler.kept:
-            return {key: value for key, value in self.history[-1].items() if "validation" in key}
-        x = data.x
-        w0, w, v = jax.device_get(state.params)
-        if self.collapsed:
-            x = self.collapsed.rows
-            w, v = self.collapsed.tables(w, v)
-        values = Scorer(Params(w0, w, v), threads=sampler.config.train.threads)(x).astype(float)
-        if sampler.task != "regression":
-            p = class_probabilities(values[:, None], np.asarray(state.cuts)[None])
-            values = p[:, 1] if sampler.levels is None else p @ sampler.levels
-        if sweep in sampler.kept:
-            total[:] = values + total * (sweep > sampler.kept[0])
-            values = total / (sampler.kept.index(sweep) + 1)
-        scores = logit(values.clip(1e-15, 1 - 1e-15)) if sampler.task == "binary" else values
-        found = sampler.problem.target.objective.evaluate(scores, data.y, data.weight)
-        return {f"validation_{name}": value for name, value in found.items()}
+    def finish(self, restore: bool) -> Any:
+        return self._tally[0]
+
+    def model(self) -> Fitted:
+        return self._fitted(*self._tally[:3])
+
+    def diagnostics(self) -> dict[str, Any]:
+        """Split R-hat, which is near 1 where the chains agree."""
+        _, noise, _, traces, _ = self._tally
+        return diagnostics(traces[:, self._burn_in :], len(noise))
+
+    def reported_epoch(self, kept: int) -> int:
+        return self.sweeps
+
+    def _solver(self) -> SweepSolver:
+        return gibbs_solver(self._kind)
+
+
+class AlsFit(_SweepFit):
+    """The same sweep without noise. Its model is one draw: the last, or the best."""
+
+    samples = False
+
+    def __init__(
+        self, problem: Problem, method: Method, state: TrainState, epochs: int | None
+    ) -> None:
+        super().__init__(problem, method)
+        settings = method.config.train
+        self.sweeps = epochs or settings.epochs or ALS_SWEEPS
+        monitor = f"validation_{settings.monitor or next(iter(self._task.metrics))}"
+        self.plan = Plan(
+            self.sweeps, monitor, settings.patience if settings.early_stopping else None
+        )
+        self._best: SweepState | None = None
+
+    def measure(self, epoch: int, loss: float) -> dict[str, float]:
+        row = {"epoch": epoch, "loss": loss}
+        return row if self._problem.validation is None else row | self._metrics(self._predictions())
+
+    def snapshot(self) -> None:
+        self._best = self._chain  # a sweep makes new arrays
+
+    def arrays(self) -> dict[str, Any]:
+        return {"state": self._chain, "best": self._best}
+
+    def load(self, leaves: dict[str, list[Any]]) -> None:
+        self._chain = self._chain_from(leaves["state"])
+        self._best = self._chain_from(leaves["best"]) if "best" in leaves else None
+
+    def finish(self, restore: bool) -> Any:
+        self._chain = self._best if restore and self._best else self._chain
+        return self._chain.params
+
+    def model(self) -> Fitted:
+        w0, w, v = (
+            np.array(a, np.float32) for a in recentred(self._chain, self._groups, self._one_hot)
+        )
+        cuts = np.array(self._chain.cuts, np.float64)[None]
+        return self._fitted(Params._make([w0[None], w[:, None], v[:, None]]), np.ones(1), cuts)
+
+    def _solver(self) -> SweepSolver:
+        l2: Any = self._method.config.train.l2
+        fixed = [l2_tuning.FIXED_WEIGHTS, *[l2_tuning.FIXED_FACTORS] * self._rank]
+        return als_solver(self._kind, fixed if l2 == "auto" else l2)

@@ -1,113 +1,161 @@
-"""The two ways to fit a ranker: descent on sampled negatives, and ALS over all pairs."""
+"""The two ways to fit a ranker: gradient steps on sampled negatives, and ALS over all pairs."""
 
-import time
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from fmjax.arrays import aligned_copy
+from fmjax.config import TrainConfig
 from fmjax.data.catalogue import id_parts
+from fmjax.errors import InputError
 from fmjax.executors import implicit
+from fmjax.executors.choice import Trainer
 from fmjax.executors.ranking import RankingTrainer
+from fmjax.fitted.model import Fitted
 from fmjax.machine import available_cores
+from fmjax.metrics import RANKING
 from fmjax.models.fm import FM
-from fmjax.models.interface import Tree
 from fmjax.rows import Dataset
 from fmjax.solvers.optimizers import OPTIMIZERS, named_optimizer
-from fmjax.solvers.ranking import RankingSgd, bpr, sampled_softmax
+from fmjax.solvers.ranking import RANKING_LOSSES, RankingSgd
 from fmjax.solvers.sgd import State
-from fmjax.training.checkpoints import Checkpoints
-from fmjax.training.epochs import Loop, Plan
-from fmjax.training.feeds import InMemory
-from fmjax.training.loop import default_batch_size
+from fmjax.training.checkpoints import check_shapes
+from fmjax.training.driver import ModelLearner
+from fmjax.training.epochs import Plan, TrainState, prefixed
+from fmjax.training.feeds import Batches, InMemory
+from fmjax.training.method import Method
 from fmjax.training.rank_problem import RankProblem
+from fmjax.training.sgd_learner import SgdLearner, default_batch_size
 
-LOSSES = {"softmax": (sampled_softmax, 128, 10.0), "bpr": (bpr, 32, 2.0)}  # negatives, λ
+DEFAULTS = {"softmax": (128, 10.0), "bpr": (32, 2.0)}  # negatives, λ
 ROWS_TO_SEE, EPOCHS = 4_000_000, (5, 30)  # by default, within these bounds
 RATE = 2.0  # times the usual one
 POPULARITY = 0.5  # the power of its count that an item is drawn with
 ALS_SWEEPS, ALS_STEPS = 15, 3
 
 
-class Solved(NamedTuple):
-    params: Tree
-    l2: float
-    history: list[dict[str, float]]
-    best_epoch: int
+class SampledFit(SgdLearner, ModelLearner):
+    """Sampled softmax or BPR. A refit runs the first epochs of the usual schedule."""
+
+    def __init__(
+        self, problem: RankProblem, method: Method, state: TrainState, epochs: int | None
+    ) -> None:
+        settings, self._problem = method.config.train, problem
+        if (name := settings.loss or "softmax") not in RANKING_LOSSES:
+            raise InputError(
+                f"ranking takes the loss als, {' or '.join(RANKING_LOSSES)}, not {name}"
+            )
+        params, finder = problem.initial_params(), problem.finder
+        items, taken = finder.item_rows(), np.maximum(problem.taken, 0)
+        popularity = np.bincount(taken, problem.weight, len(items))
+        known = np.flatnonzero(popularity)  # an item that nobody could have taken is no negative
+        queries = finder.query_rows(problem.table)
+        feed = InMemory(
+            Dataset(queries, known.searchsorted(taken).astype(np.int32), problem.weight)
+        )
+        counts = feed.counts() + items.counts(popularity)
+        params.v[counts == 0] = 0
+
+        negatives, l2 = DEFAULTS[name]
+        self._l2 = min(l2, feed.weight**0.5 / 25) if settings.l2 == "auto" else settings.l2
+        planned = settings.epochs or int(np.clip(ROWS_TO_SEE // feed.rows, *EPOCHS))
+        batch_size = min(settings.batch_size or default_batch_size(feed.rows), feed.rows)
+        optimizer = named_optimizer(
+            settings.optimizer,
+            settings.learning_rate or RATE * OPTIMIZERS[settings.optimizer][0],
+            schedule=settings.schedule or "linear",
+            steps=planned * -(-feed.rows // batch_size),
+            clip=settings.clip,
+            l1=settings.l1,
+        )
+        chances = popularity[known] ** (POPULARITY if name == "softmax" else 0)
+        self._negatives = items[known], chances, settings.negatives or negatives, name == "softmax"
+        super().__init__(
+            RankingSgd(optimizer, RANKING_LOSSES[name], FM, updates=settings.updates),
+            feed,
+            _plan(settings, epochs or planned),
+            Batches(batch_size, settings.shuffle, settings.seed),
+            counts,
+            lambda _: _validation_columns(problem, self.trainer.params),
+        )
+        self.begin(params, None, self._l2)
+
+    def make_trainer(self, state: State) -> tuple[Trainer, str, str]:
+        trainer = RankingTrainer(self.sgd, state, self.batches.size, *self._negatives)  # type: ignore[arg-type]
+        return trainer, "xla", "ranking scores negatives by matrix products"
+
+    def model(self) -> Fitted:
+        return self._problem.fitted(self.result.params, "none", self._l2)
 
 
-def by_descent(
-    problem: RankProblem, stop: int | None, progress: bool, checkpoints: Checkpoints | None
-) -> Solved:
-    """With `stop`, only that many epochs of the usual schedule."""
-    s = problem.config.train
-    start = problem.start
-    items = problem.finder.item_rows()
-    taken = np.maximum(problem.taken, 0)
-    popularity = np.bincount(taken, problem.weight, len(items))
-    known = np.flatnonzero(popularity)  # an item that nobody could have taken yet is no negative
-    queries = problem.finder.query_rows(problem.table)
-    feed = InMemory(Dataset(queries, known.searchsorted(taken).astype(np.int32), problem.weight))
-    counts = feed.counts() + items.counts(popularity)
-    start.v[counts == 0] = 0
+class ImplicitAlsFit(ModelLearner):
+    """Weighted least squares over every pair of a user and an item. An epoch solves both sides."""
 
-    loss, negatives, l2 = LOSSES[s.loss or "softmax"]
-    l2 = min(l2, feed.weight**0.5 / 25) if s.l2 == "auto" else s.l2
-    epochs = s.epochs or int(np.clip(ROWS_TO_SEE // feed.rows, *EPOCHS))
-    batch_size = min(s.batch_size or default_batch_size(feed.rows), feed.rows)
-    optimizer = named_optimizer(
-        s.optimizer,
-        s.learning_rate or RATE * OPTIMIZERS[s.optimizer][0],
-        schedule=s.schedule or "linear",
-        steps=epochs * -(-feed.rows // batch_size),
-        clip=s.clip,
-        l1=s.l1,
-    )
-    descent = RankingSgd(optimizer, loss, FM, updates=s.updates)
-    penalty = partial(descent.penalty, counts=counts)
-    softmax = loss is sampled_softmax
-    chances = popularity[known] ** (POPULARITY if softmax else 0)
-    state = State(start, None, penalty(l2), None)
-    trainer = RankingTrainer(
-        descent, state, batch_size, items[known], chances, s.negatives or negatives, softmax
-    )
+    executor, reason = "fused", "ALS over all pairs of a user and an item"
 
-    def evaluate(_: Any) -> dict[str, float]:
-        return _metrics(problem, trainer.params())
+    def __init__(
+        self, problem: RankProblem, method: Method, state: TrainState, epochs: int | None
+    ) -> None:
+        settings, encoder, self._problem = method.config.train, problem.encoder, problem
+        parts = [id_parts(encoder)[name] for name in (problem.finder.user, problem.finder.item)]
+        users, items = (part.encode(problem.table)[0] for part in parts)
+        weight = problem.weight * (np.minimum(users, items) >= 0)
+        shape = parts[0].size, parts[1].size
+        matrix = implicit.confidences(np.maximum(users, 0), np.maximum(items, 0), weight, shape)
+        self._l2 = implicit.default_l2(matrix) if settings.l2 == "auto" else settings.l2
+        self._users = implicit.Half(matrix, self._l2, implicit.ACTIVITY)
+        self._items = implicit.Half(matrix.T.tocsr(), self._l2, 0)
+        params = problem.initial_params()
+        self._params = params._replace(v=aligned_copy(params.v))
+        firsts = (encoder.offsets[encoder.parts.index(part)] for part in parts)
+        self._p, self._q = (
+            self._params.v[first:][:size] for first, size in zip(firsts, shape, strict=True)
+        )
+        self._threads = settings.threads or available_cores()
+        self._best: np.ndarray | None = None
+        self.plan = _plan(settings, epochs or settings.epochs or ALS_SWEEPS)
 
-    patience = s.patience if s.early_stopping else None
-    monitor = s.monitor or "ndcg"
-    plan = Plan(stop or epochs, batch_size, True, s.seed, monitor, patience, progress=progress)
-    measure = evaluate if problem.validation else None
-    loop = Loop(trainer, feed, plan, measure, penalty, np.flatnonzero(counts), None, checkpoints)
-    state, history, best_epoch = loop.run()
-    return Solved(state.params, l2, history, best_epoch)
+    def steps(self, epoch: int, skip: int) -> Iterator[tuple[np.ndarray, float]]:
+        if not skip:
+            self._users.solve(self._p, self._q, self._items.weight, ALS_STEPS, self._threads)
+            self._items.solve(self._q, self._p, self._users.weight, ALS_STEPS, self._threads)
+            with np.errstate(all="ignore"):  # an overflow shows in the loss
+                loss = self._users.loss(self._p, self._q)
+            yield np.array([loss]), 1.0
 
+    def measure(self, epoch: int, loss: float) -> dict[str, float]:
+        return {"epoch": epoch, "loss": loss} | _validation_columns(
+            self._problem, lambda: self._params
+        )
 
-def by_als(problem: RankProblem, stop: int | None) -> Solved:
-    """Its few sweeps neither stop early nor write checkpoints."""
-    s, encoder, params = problem.config.train, problem.encoder, problem.start
-    parts = [id_parts(encoder)[name] for name in (problem.catalogue.user, problem.catalogue.item)]
-    user_ids, item_ids = (part.encode(problem.table)[0] for part in parts)
-    weight = problem.weight * (np.minimum(user_ids, item_ids) >= 0)
-    shape = parts[0].size, parts[1].size
-    matrix = implicit.confidences(np.maximum(user_ids, 0), np.maximum(item_ids, 0), weight, shape)
-    l2 = implicit.default_l2(matrix) if s.l2 == "auto" else s.l2
-    users = implicit.Half(matrix, l2, implicit.ACTIVITY)
-    items = implicit.Half(matrix.T.tocsr(), l2, 0)
-    params = params._replace(v=aligned_copy(params.v))
-    p, q = (params.v[encoder.offsets[encoder.parts.index(part)] :][: part.size] for part in parts)
-    history, threads = [], s.threads or available_cores()
-    for sweep in range(1, (stop or s.epochs or ALS_SWEEPS) + 1):
-        began = time.perf_counter()
-        users.solve(p, q, items.weight, ALS_STEPS, threads)
-        items.solve(q, p, users.weight, ALS_STEPS, threads)
-        record = {"epoch": sweep, "loss": users.loss(p, q)}
-        record |= {f"validation_{name}": x for name, x in _metrics(problem, params).items()}
-        history.append(record | {"seconds": time.perf_counter() - began})
-    return Solved(params, l2, history, len(history))
+    def snapshot(self) -> None:
+        self._best = self._params.v.copy()
+
+    def arrays(self) -> dict[str, Any]:
+        return {"state": self._params.v, "best": self._best}
+
+    def load(self, leaves: dict[str, list[Any]]) -> None:
+        check_shapes(leaves["state"], self._params.v)
+        self._params.v[...], self._best = leaves["state"][0], leaves.get("best", [None])[0]
+
+    def finish(self, restore: bool) -> Any:
+        if restore:
+            self._params.v[...] = self._best
+        return self._params
+
+    def model(self) -> Fitted:
+        return self._problem.fitted(self._params, "als", self._l2)
 
 
-def _metrics(problem: RankProblem, params: Tree) -> dict[str, float]:
-    return (problem.evaluate(params) or {}).get("metrics", {})
+def _plan(settings: TrainConfig, epochs: int) -> Plan:
+    if settings.monitor not in (None, *RANKING):
+        raise InputError(f"a ranker's monitor must be one of {', '.join(RANKING)}")
+    patience = settings.patience if settings.early_stopping else None
+    return Plan(epochs, f"validation_{settings.monitor or 'ndcg'}", patience)
+
+
+def _validation_columns(problem: RankProblem, params: Any) -> dict[str, float]:
+    """`params` is a function, as most fits have no validation rows to copy them for."""
+    found = problem.validation and problem.evaluate(problem.fitted(params()))
+    return prefixed("validation", found["metrics"]) if found else {}

@@ -1,4 +1,4 @@
-"""Learn the L2 penalty of each field and table from validation rows, while training.
+"""Learn the L2 penalty of each field and table from held-out rows, while training.
 
 Raising log λ by ε shrinks a row θᵢ by about ε rᵢ θᵢ, where rᵢ = λ/(λ + h·countᵢ) is the share of
 its curvature that is penalty. The validation loss so falls by ε Σ rᵢ ⟨∂loss/∂θᵢ, θᵢ⟩. After each
@@ -20,7 +20,7 @@ from fmjax.arrays import bucket, pad
 from fmjax.losses import Loss
 from fmjax.models.interface import Model, Tree, join, split
 from fmjax.rows import Dataset, Rows, as_rows
-from fmjax.training.epochs import Epoch
+from fmjax.training.sgd_learner import Epoch
 
 START_WEIGHTS, START_FACTORS = 10.0, 20.0
 FIXED_WEIGHTS, FIXED_FACTORS = 5.0, 10.0  # where there are no rows to learn from
@@ -51,7 +51,7 @@ def per_feature(model: Model, l2: np.ndarray, groups: np.ndarray) -> Tree:
     return join(model.tables, shared, jax.tree.unflatten(jax.tree.structure(tables), leaves))
 
 
-class Learner:
+class Tuner:
     """Call it after each epoch. It adds the next epoch's penalties to `schedule`."""
 
     def __init__(

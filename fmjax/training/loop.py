@@ -1,26 +1,27 @@
 """The public training loop: check the data and the settings, choose an executor, run the epochs."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
+from fmjax.arrays import checked_column
 from fmjax.errors import InputError
-from fmjax.executors.choice import Executor, make_trainer
-from fmjax.executors.scoring import Scorer
-from fmjax.losses import LOSSES, Loss
-from fmjax.machine import accelerator
+from fmjax.executors.choice import Executor
+from fmjax.losses import Loss
 from fmjax.models.fm import FM
 from fmjax.models.interface import Model, Tree
+from fmjax.objectives import BUILT_IN, DEFAULT_LOSS, OBJECTIVES, Task, find_objective
+from fmjax.rows import Dataset, checked_input
 from fmjax.solvers.optimizers import named_optimizer
 from fmjax.solvers.sgd import Gradient, Sgd, State, Updates
-from fmjax.tasks import TASKS, Task
-from fmjax.training.checkpoints import Checkpoints
-from fmjax.training.epochs import Epoch, Loop, Plan
-from fmjax.training.feeds import Feed, InMemory, OnDisk
+from fmjax.training.epochs import Plan, TrainState, prefixed, run_epochs
+from fmjax.training.feeds import Batches, InMemory
+from fmjax.training.sgd_learner import Epoch, Hardware, Score, SgdLearner, default_batch_size
+from fmjax.user_code import UserCode
 
 
 class Result(NamedTuple):
@@ -45,26 +46,16 @@ class Result(NamedTuple):
         return self.state.params
 
 
-def default_batch_size(rows: int) -> int:
-    """About 128 steps an epoch, within 16 to 1024 rows: larger batches cost accuracy.
-
-    An accelerator idles on so few, so where the rows are many it takes up to 8192.
-    """
-    most = 8192 if accelerator() else 1024
-    size = min(max(1 << int(rows // 128).bit_length(), 16), 1024)
-    return max(size, min(1 << int(rows // 4096).bit_length(), most))
-
-
 def train(
     params: Tree,
     x: Any,
     y: Any,
     *,
-    task: str | Task,
+    task: str,
     weight: Any = None,
     validation: tuple[Any, ...] | None = None,
     optimizer: optax.GradientTransformation | None = None,
-    loss: Loss | None = None,
+    loss: Loss | str | None = None,
     opt_state: optax.OptState | None = None,
     l2: Tree = 0.0,
     counts: np.ndarray | None = None,
@@ -86,7 +77,6 @@ def train(
     shard_tables: bool = False,
     callback: Callable[[Epoch], Any] | None = None,
     progress: bool = False,
-    checkpoints: Checkpoints | None = None,
 ) -> Result:
     """Minimise Σ weight · loss + ½ Σ λ‖θ‖² from `params`, which are left unchanged.
 
@@ -98,14 +88,14 @@ def train(
         weight: [rows] sample weights. A row of weight 0 is left out.
         validation: (x, y) or (x, y, weight), scored after each epoch.
         optimizer: any optax transformation, Adagrad by default. A schedule counts steps.
-        loss: (score, target) → a scalar, in place of the task's. Early stopping watches one of
-            your own by default.
+        loss: in place of the task's: a name, an objective from `make_loss`, or a function of
+            (score, target). Early stopping watches it by default. The targets are not scaled.
         opt_state: to go on from, such as an earlier `Result.state.opt_state`.
         l2: λ: a number, or a pytree like the parameters with a number or [n] for each table.
         counts: [n], the weight of rows over which each feature's λ is spread; by default, that
             of the rows of `x` that hold it.
         epochs: at most this many passes over the rows.
-        batch_size: rows in a step; see `default_batch_size`.
+        batch_size: rows in a step; by default about a 128th of them, from 16 to 1024.
         shuffle: take the rows in a new random order each epoch.
         seed: of the shuffling.
         early_stopping: with `validation`, stop after `patience` epochs without a better
@@ -120,63 +110,74 @@ def train(
         shard_tables: split the tables and their optimiser state among the devices, by row.
         callback: called with an `Epoch` after each one. Returning True stops training.
         progress: show a progress bar.
-        checkpoints: those of a run's folder; `fmjax.run` makes them.
+
+    Returns:
+        A `Result`, with the parameters, the history, and the executor that ran.
 
     Raises:
         InputError: for bad data or settings.
         DivergenceError: if the loss or the parameters blow up.
     """
-    task = _task(task)
-    if loss is not None and loss not in LOSSES.values():
-        task = task.with_loss(partial(loss))  # a new identity, so no stale compilation is found
-    monitor = monitor or next(iter(task.metrics))
-    if monitor not in task.metrics:
-        raise InputError(f"monitor must be one of {', '.join(task.metrics)}, not {monitor!r}")
     _check_counts(epochs=epochs, batch_size=batch_size, patience=patience, threads=threads)
     if not all(np.all(np.isfinite(a) & (np.asarray(a) >= 0)) for a in jax.tree.leaves(l2)):
         raise InputError("l2 must be finite and not negative")
+    goal = _task(task, loss, monitor)
+    first_metric = next(iter(goal.metrics))
     features = model.features(params)
-    feed: Feed = x if isinstance(x, OnDisk) else InMemory(task.dataset(features, x, y, weight))
-    held_out = task.dataset(features, *validation) if validation is not None else None
+    feed = InMemory(_dataset(goal, features, x, y, weight))
+    held_out = None if validation is None else _dataset(goal, features, *validation)
 
-    batch_size = int(min(batch_size or default_batch_size(feed.rows), feed.rows))
-    counts = feed.counts() if counts is None else counts
-    optimizer = named_optimizer("adagrad", 0.1) if optimizer is None else optimizer
-    sgd = Sgd(optimizer, loss or task.loss, model.current(), gradient, updates)
-    penalty = partial(sgd.penalty, counts=counts)
-    start = State._make([jax.tree.map(_as_array, params), opt_state, penalty(l2), None])
-    trainer, *choice = make_trainer(
-        sgd, start, feed.sample, batch_size, executor, threads, devices, shard_tables, feed.rows
-    )
-    del params, opt_state, start
-
-    def evaluate(mean: Tree) -> dict[str, float]:
+    def validate(score: Score) -> dict[str, float]:
         assert held_out is not None
-        score = trainer.score
-        if mean is not None:
-            kind: Executor = "xla" if executor == "xla" else "auto"
-            score = Scorer(mean, model=sgd.model, executor=kind, threads=threads)
-        return task.evaluate(score(held_out.x), held_out.y, held_out.weight)
+        return prefixed("validation", goal.evaluate(score(held_out.x), held_out.y, held_out.weight))
 
-    stops = patience if early_stopping else None
-    plan = Plan(epochs, batch_size, shuffle, seed, monitor, stops, min_gain, average, progress)
-    measure = evaluate if held_out else None
-    present = np.flatnonzero(counts)
-    loop = Loop(trainer, feed, plan, measure, penalty, present, callback, checkpoints)
-    return Result._make([*loop.run(), *choice])
+    optimizer = named_optimizer("adagrad", 0.1) if optimizer is None else optimizer
+    learner = SgdLearner(
+        Sgd(optimizer, goal.objective.loss(), model.current(), gradient, updates),
+        feed,
+        Plan(
+            epochs,
+            f"validation_{monitor or first_metric}",
+            patience if early_stopping else None,
+            min_gain,
+        ),
+        Batches(batch_size or default_batch_size(feed.rows), shuffle, seed),
+        feed.counts() if counts is None else counts,
+        None if held_out is None else validate,
+        callback,
+        average,
+        Hardware(executor, threads, devices, shard_tables),
+    )
+    learner.begin(params, opt_state, l2)
+    del params, opt_state
+    state = TrainState()
+    best_epoch = run_epochs(learner, state, progress=progress)
+    return Result(learner.result, state.history, best_epoch, learner.executor, learner.reason)
 
 
-def _as_array(leaf: Any) -> Any:
-    """A NumPy leaf in the type that JAX would give it, without moving it."""
-    if isinstance(leaf, jax.Array):
-        return leaf
-    return np.asarray(leaf, jax.dtypes.canonicalize_dtype(np.result_type(leaf)))
+def _task(kind: str, loss: Any, monitor: str | None) -> Task:
+    if kind not in ("regression", "binary"):
+        raise InputError(f"task must be one of regression, binary, not {kind!r}")
+    if isinstance(loss, str | None):
+        loss = find_objective(loss or DEFAULT_LOSS[kind])
+    built_in = [OBJECTIVES[name] for name in BUILT_IN]
+    known = next((each for each in built_in if loss is each or loss is each.function), None)
+    objective = replace(known, task=None) if known else UserCode(loss=loss).checked().settled().loss
+    return Task(objective, kind, extra=(monitor,) if monitor else ())
 
 
-def _task(task: str | Task) -> Task:
-    if isinstance(task, str) and task not in TASKS:
-        raise InputError(f"task must be one of {', '.join(TASKS)}, not {task!r}")
-    return TASKS[task] if isinstance(task, str) else task
+def _dataset(task: Task, features: int, x: Any, y: Any, weight: Any = None) -> Dataset:
+    """Check rows, targets and weights against each other, the model's size and the task."""
+    x = checked_input(x, features)
+    if not len(x):
+        raise InputError("there are no rows")
+    least = -np.inf if task.objective.minimum is None else task.objective.minimum
+    y = checked_column(y, "y", len(x), *((0, 1) if task.kind == "binary" else (least, np.inf)))
+    if weight is not None:
+        weight = checked_column(weight, "weight", len(x), 0, np.inf)
+        if not weight.any():
+            raise InputError("every sample weight is zero")
+    return Dataset(x, y, weight)
 
 
 def _check_counts(**counts: Any) -> None:

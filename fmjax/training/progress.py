@@ -9,12 +9,13 @@ from fmjax.markup import format_table, printable
 
 if TYPE_CHECKING:  # the core loop must not import the readers
     from fmjax.training.problem import Problem
+    from fmjax.training.rank_problem import RankProblem
 
 MAX_LISTED = 60  # columns
 Report = Callable[[float, dict[str, float]], None]  # (epochs done, the last epoch's record)
 
 
-def print_problem(problem: "Problem") -> None:
+def print_problem(problem: "Problem | RankProblem") -> None:
     """What each column was taken for. Control characters in users' text are escaped."""
     target, columns = problem.target, problem.encoder.describe()
     held = "" if problem.mask is None else f" ({problem.mask.sum():,} held out for validation)"

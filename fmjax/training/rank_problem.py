@@ -1,14 +1,15 @@
 """From a table of interactions to what a ranker's solvers take."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
 import msgspec
 import numpy as np
 
-from fmjax.config import Config
 from fmjax.data.catalogue import Catalogue
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.examples import Examples
@@ -19,67 +20,125 @@ from fmjax.data.sides import Side
 from fmjax.data.target import Target
 from fmjax.errors import InputError
 from fmjax.fitted.model import Fitted, to_arrays, without_paths
+from fmjax.fitted.recommend import Recommender
 from fmjax.fitted.record import Progress, Record
 from fmjax.io.table import Table
 from fmjax.machine import check_fits
 from fmjax.models import registry
-from fmjax.models.interface import Tree
+from fmjax.models.forms import Params
+from fmjax.rows import Dataset
+from fmjax.training.method import Method
+
+SAMPLE_ROWS = 50_000
 
 
 class RankProblem:
-    """
+    """The interactions of a ranking task.
+
+    Its schema comes from the rows that it trains on and not from those that `mask` holds out, as
+    a user's items in those are the very labels to predict.
+
     Attributes:
-        start: the initial parameters.
-        taken: the position of each row's item in the catalogue, or −1.
-        weight: of each row; 0 where the item is not in the catalogue.
+        table: the rows to train on.
+        validation: the rows that were held out, or else those that were `given`.
     """
+
+    target = Target("interaction", "ranking")
+    shards = None
 
     def __init__(
         self,
-        train: Examples,
-        validation: Examples | None,
-        config: Config,
+        everything: Examples,
+        mask: np.ndarray | None,
+        given: Examples | None,
+        method: Method,
         sides: Sequence[Side],
-        rules: int,
     ) -> None:
-        assert isinstance(train.x, Table)
-        self.table, self.validation, self.config = train.x, validation, config
-        self.encoder, self.catalogue = _encoder(self.table, config, sides, rules)
-        features, rank = self.encoder.features, config.model.rank
-        check_fits(features, rank, lambda: f"there are {features:,} features")
-        key = jax.random.key(config.train.seed)
-        self.start = registry.build(config.model).init(key, features, 0, rank)
-        self.finder = self.model(self.start).recommender()
-        self.taken = self.finder.positions(self.table)
-        known = self.taken >= 0
-        self.weight = known.astype(np.float32) if train.weight is None else train.weight * known
-        if np.count_nonzero(np.bincount(self.taken[known])) < 2:
+        self._everything, self._method, self._sides = everything, method, sides
+        self.rows, self.mask, self.given = len(everything), mask, given
+        self._train, self.validation = everything, given
+        if mask is not None:
+            self._train, self.validation = (
+                everything.take(np.flatnonzero(m)) for m in (~mask, mask)
+            )
+        self.table: Any = self._train.x
+        self.encoder, self._catalogue = _encoder(self._train, method, sides)
+        self.unmatched: dict[str, int] = {}
+        features = self.encoder.features
+        check_fits(features, method.config.model.rank, lambda: f"there are {features:,} features")
+        if np.count_nonzero(np.bincount(self.taken[self.taken >= 0])) < 2:
             raise InputError("ranking needs interactions with two items or more")
 
-    def model(self, params: Tree, progress: Progress | None = None) -> Fitted:
+    @cached_property
+    def finder(self) -> Recommender:
+        """For its catalogue and its encoding of queries and items. Its parameters are zeros."""
+        shapes = (), self.encoder.features, (self.encoder.features, 1)
+        return self.fitted(
+            Params._make(np.zeros(shape, np.float32) for shape in shapes)
+        ).recommender()
+
+    @cached_property
+    def taken(self) -> np.ndarray:
+        """The position of each row's item in the catalogue, or −1."""
+        return self.finder.positions(self.table)
+
+    @cached_property
+    def weight(self) -> np.ndarray:
+        """Of each row; 0 where its item is not in the catalogue."""
+        known = (self.taken >= 0).astype(np.float32)
+        return known if self._train.weight is None else self._train.weight * known
+
+    def refits(self, refit: bool | str) -> bool:
+        return self.mask is not None and refit is not False
+
+    def whole(self) -> "RankProblem":
+        return RankProblem(self._everything, None, None, self._method, self._sides)
+
+    def using(self, method: Method) -> "RankProblem":
+        """The same rows, for a method that differs only in how it trains."""
+        other = copy.copy(self)
+        other._method = method
+        return other
+
+    def evaluate(self, model: Fitted) -> dict[str, Any] | None:
+        return None if self.validation is None else model.evaluate_parts([self.validation])
+
+    def sample(self, model: Fitted) -> Dataset:
+        rows = self._everything if model.encoder is not self.encoder else self._train
+        some = rows.take(np.arange(0, len(rows), -(-len(rows) // SAMPLE_ROWS)))
+        return Dataset(model.encode(some.x), np.ones(len(some), np.float32), some.weight)
+
+    def initial_params(self) -> Any:
+        config = self._method.config
+        init, key = (
+            registry.build(config.model, on_host=True).init,
+            jax.random.key(config.train.seed),
+        )
+        params = init(key, self.encoder.features, 0, config.model.rank)
+        return jax.tree.map(lambda leaf: np.require(leaf, requirements="W"), params)
+
+    def fitted(self, params: Params, optimizer: str = "none", l2: float = 0.0) -> Fitted:
+        """The model with these parameters. `fold_in` needs the method and the penalty."""
+        penalties = np.full((2, len(self.encoder.parts)), float(l2))
+        counts = np.zeros(self.encoder.features, np.float32)
         record = Record(
-            config=without_paths(self.config),
+            config=without_paths(self._method.config),
             encoder=self.encoder,
-            target=Target("interaction", "ranking"),
+            target=self.target,
             params=to_arrays(params),
             baseline=None,
-            progress=progress,
-            catalogue=self.catalogue,
+            progress=Progress(optimizer, {}, counts, penalties, 0.0),
+            catalogue=self._catalogue,
         )
         return Fitted(record)
 
-    def evaluate(self, params: Tree) -> dict[str, Any] | None:
-        """On the validation rows, if there are any."""
-        if self.validation is None:
-            return None
-        return self.model(params).evaluate_parts([self.validation])
-
 
 def _encoder(
-    table: Table, config: Config, sides: Sequence[Side], rules: int
+    rows: Examples, method: Method, sides: Sequence[Side]
 ) -> tuple[TableEncoder, Catalogue]:
-    data = config.data
-    user, item = key_columns(table, config.data)
+    table, data = rows.x, method.config.data
+    assert isinstance(table, Table)
+    user, item = key_columns(table, data)
     sides = [*sides, *implicit_sides(table, data.implicit)]
     sides += [
         *feature_sides(table, user, data.user_features),
@@ -99,17 +158,13 @@ def _encoder(
         *data.item_features,
     ]
     spoken_for = {*used, *(table.resolve(name) for name in named if name is not None)}
-    if data.hash_buckets or data.min_count > 1:
-        raise InputError(
-            "ranking lists every user and item, so it takes no hash_buckets or min_count"
-        )
     options = msgspec.structs.replace(
         data, categorical=(user, item, *data.categorical), user=user, item=item
     )
     chosen = replace(table.select(used), positional=False)
-    encoder = infer_encoder(chosen, options, sides, rules)
+    encoder = infer_encoder(chosen, options, sides, method.rules)
     ignored = {name: "not named as context" for name in table.names if name not in spoken_for}
     encoder.dropped |= ignored
-    catalogue = Catalogue.of(encoder, chosen, options)
+    catalogue = Catalogue.of(encoder, chosen, options, weight=rows.weights)
     assert catalogue is not None
     return encoder, catalogue

@@ -18,7 +18,7 @@ import fmjax
 from fmjax.fitted import storage
 
 # Never write these again: add a folder for a new release. v1 holds the files of release 0.1.0.
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).parents[1] / "stored"
 MODELS = sorted(STORED.glob("*/*.safetensors"))
 PICKLES = sorted(STORED.glob("*/*.pickle"))
 
@@ -43,8 +43,30 @@ def test_a_released_file_still_gives_what_it_gave(path):
     model = pickle.loads(path.read_bytes()) if path in PICKLES else fmjax.load(path)
     found = use(getattr(model, "model_", model), path.parent, path.stem)
     assert found.keys() == expected.keys()
+    if path.parent.name == "0.2.0" and path.stem in ("ranker", "softmax"):
+        # The first row's user is unknown, whom every method now takes for the average one.
+        assert getattr(model, "model_", model).unseen({"user": 102, "item": "a"})["user"] == 1
+        found["values"], expected["values"] = found["values"][1:], expected["values"][1:]
     for name, values in found.items():
         np.testing.assert_allclose(values, expected[name], 1e-4, 1e-4)
+
+
+def test_a_released_model_with_a_loss_of_its_own_does_not_go_on_with_another():
+    folder, rows = STORED / "0.2.0/code", {"u": ["a", "b"], "v": ["a", "a"]}
+    expected = json.loads((folder / "expected.json").read_text())
+    loaded = fmjax.FMRegressor.load(folder / "counts.safetensors")
+    np.testing.assert_allclose(loaded.predict(rows), expected["counts"], 1e-5)
+    with pytest.raises(fmjax.InputError, match="pass it as loss="):
+        loaded.partial_fit(rows, [20, 20])
+    again = loaded.load(folder / "counts.safetensors", loss=fmjax.losses.poisson)
+    np.testing.assert_allclose(again.partial_fit(rows, [20, 20]).predict(rows), np.log(20), 0.2)
+
+
+def test_a_released_pickle_with_a_model_object_opens():
+    folder, rows = STORED / "0.2.0/code", {"u": ["a", "b"], "v": ["a", "a"]}
+    model = pickle.loads((folder / "fwfm.pickle").read_bytes())
+    expected = json.loads((folder / "expected.json").read_text())
+    np.testing.assert_allclose(model.predict(rows), expected["fwfm"], 1e-5)
 
 
 def test_a_released_pickle_goes_on_training_and_fits_afresh():

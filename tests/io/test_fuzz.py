@@ -1,6 +1,7 @@
 """Whatever a parser is given, it returns a result or an `InputError`. `make fuzz` tries more."""
 
 import contextlib
+import tomllib
 from datetime import date
 
 import numpy as np
@@ -14,7 +15,7 @@ from fmjax.data.dates import read_dates
 from fmjax.data.groups import read_groups
 from fmjax.data.number_formats import read_own_numbers
 from fmjax.data.schema import infer_encoder
-from fmjax.experiment.settings import load_config, parse_overrides
+from fmjax.experiment.settings import load_config, parse_overrides, to_toml
 from fmjax.io.cells import token, tokens
 from fmjax.io.layout import Expected
 from fmjax.io.sources import read
@@ -64,17 +65,23 @@ def assert_sound(x):
 
 
 def parse(kind, path):
+    """Check what was read, and return its number of rows or features, or a config's l2."""
     if kind in ("libfm", "xlearn"):
         model = fmjax.import_model(path, kind, link="logistic", normalized=False)
         assert all(np.isfinite(array).all() for array in model.params)
-    elif kind == "groups":
+        return model.encoder.features
+    if kind == "groups":
         assert read_groups(path, 3).shape == (3,)
-    elif kind == "config":
-        assert hash(load_config(path))
-    elif isinstance(source := read(path, Reading(), Expected()), Table):
+        return 3
+    if kind == "config":
+        config = load_config(path)
+        assert load_config(tomllib.loads(to_toml(config))) == config
+        return config.train.l2
+    if isinstance(source := read(path, Reading(), Expected()), Table):
         assert_sound(infer_encoder(source, DataConfig()).encode(source).x)
     else:
         assert_sound(source.rows)
+    return len(source)
 
 
 @pytest.mark.parametrize("kind", FILES)
@@ -82,8 +89,18 @@ def parse(kind, path):
 def test_a_damaged_file_is_read_or_refused(tmp_path_factory, kind, data):
     path = tmp_path_factory.getbasetemp() / kind
     path.write_bytes(data.draw(mutated(FILES[kind])).encode())
-    with contextlib.suppress(fmjax.InputError):
+    try:
         parse(kind, path)
+    except fmjax.InputError as error:
+        assert str(error).strip() and "Traceback" not in str(error)
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_the_files_that_are_damaged_start_out_readable(tmp_path, kind):
+    (tmp_path / kind).write_text(FILES[kind])
+    assert parse(kind, tmp_path / kind) == {"libfm": 2, "xlearn": 2, "config": 1.5}.get(
+        kind, 3 - (kind == "libffm")
+    )
 
 
 @given(st.lists(variants(CELLS), min_size=1, max_size=3))
@@ -97,7 +114,8 @@ def test_any_cell_is_a_date_or_a_number_or_is_refused(cells):
 @given(variants(OVERRIDES))
 def test_any_override_is_taken_or_refused(text):
     with contextlib.suppress(fmjax.InputError):
-        assert hash(load_config({}, parse_overrides([text])).train)
+        config = load_config({}, parse_overrides([text]))
+        assert load_config(config).train == config.train
 
 
 @given(

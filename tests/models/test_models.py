@@ -146,7 +146,9 @@ def test_a_researchers_model_trains_saves_and_is_never_stale(pooled, tmp_path):
     model = fmjax.FMRegressor(
         model=own, loss=lambda s, y: (s - y) ** 2 / 200, learning_rate=1.0, **options
     )
-    assert model.fit(TRAIN[FEATURES], TRAIN.rating).score(TEST, TEST.rating) > 0.85
+    loss = -model.fit(TRAIN[FEATURES], TRAIN.rating).score(TEST, TEST.rating)
+    assert loss == pytest.approx(np.mean((model.predict(TEST) - TEST.rating) ** 2) / 200, 1e-4)
+    assert loss < 0.15 * TEST.rating.var() / 200
     assert model.executor_ == ("fused" if pooled else "xla")
     model.save(tmp_path / "m")
     with pytest.raises(fmjax.InputError, match="pass it as model="):

@@ -17,6 +17,7 @@ from sklearn.utils.estimator_checks import check_estimator
 import fmjax
 from fmjax import FMClassifier, FMRegressor, InputError
 from fmjax.data.examples import Examples
+from fmjax.training.method import choose_method
 from fmjax.training.problem import prepare
 
 TRAIN, TEST = clicks(), clicks(seed=1)
@@ -176,9 +177,9 @@ def test_a_notebook_reaches_every_layer(classifier):
 
 
 def test_the_encoder_never_sees_validation_rows():
-    config = FMRegressor()._settings(update=False)[0]
+    method = choose_method(*FMRegressor()._settings())
     held = Examples.of(NEW.assign(item="leak"), TEST.rating)
-    names = prepare(Examples.of(X, TRAIN.rating), held, config).encoder.feature_names()
+    names = prepare(Examples.of(X, TRAIN.rating), held, method).encoder.feature_names()
     assert "item=a" in names and "item=leak" not in names
 
 

@@ -1,0 +1,152 @@
+"""A second-order FM as two towers: its score splits into a(query) + b(item) + ⟨q, p⟩."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from fmjax.blocks import narrowed, pooled
+from fmjax.data.catalogue import id_parts, named_keys
+from fmjax.data.encoder import TableEncoder
+from fmjax.data.sparse import Encoded
+from fmjax.errors import InputError
+from fmjax.io.table import Column, Table
+from fmjax.rows import Rows
+
+
+class Towers:
+    """Which columns make the query and which the item, and the vectors of each side."""
+
+    def __init__(self, model: Any, user: Any = None, item: Any = None) -> None:
+        self._model, encoder, known = model, model.encoder, model.record.catalogue
+        self._params = model.fm_params()
+        if not isinstance(encoder, TableEncoder):
+            raise InputError("recommending needs a model trained on a table of users and items")
+        inputs = Table(encoder.inputs, 0, lambda _: Column("", []), "the model")
+        data, keys = model.config.data, [known.user, known.item] if known else []
+        if model.target.task == "ranking":
+            data = msgspec.structs.replace(data, user=keys[0], item=keys[1])
+        if user is not None or item is not None:
+            data = msgspec.structs.replace(data, user=user, item=item)
+        if not (names := named_keys(keys, inputs, data)):
+            raise InputError(
+                "name the columns with user= and item=, or --user-column and --item-column"
+            )
+        self.user, self.item = names
+        if self.item not in id_parts(encoder) or self.user == self.item:
+            raise InputError(
+                f"the item, {self.item}, must be an unhashed category; fit with item= set"
+            )
+        self._encoder = encoder
+        self._part = id_parts(encoder)[self.item]
+        self._item_columns = [self.item, *encoder.through(self.item)]
+        self.context = [name for name in encoder.needed if name not in (self.user, self.item)]
+        self.context += filter(None, [model.target.offset_column])
+        listed = [level for level in self._part.levels if level]
+        extra = dict.fromkeys(key for s in encoder.sides if s.key == self.item for key in s.keys)
+        self.items = listed + [key for key in extra if self._part.find(key) < 0]
+
+    def item_rows(self) -> Rows:
+        """The encoded features of each item in the catalogue."""
+        return self._encoder.only(self._item_columns)(self.catalogue).x
+
+    def query_rows(self, queries: Table, items: Table | None = None) -> Rows:
+        return self._encode_queries(queries, items or self.catalogue).x
+
+    def positions(self, table: Table) -> np.ndarray:
+        """Where each row's item is in the catalogue, or −1."""
+        return self._positions(self.catalogue, table[self.item])
+
+    def _encode_queries(self, queries: Table, items: Table) -> Encoded:
+        taken = self._columns_of(items)
+        return self._encoder.only([c for c in self._encoder.columns if c not in taken])(queries)
+
+    def _query_side(self, queries: Table, items: Table) -> tuple[np.ndarray, np.ndarray]:
+        """(w0 + a, [q, 1])."""
+        for name in self.context:
+            if name not in queries and name not in items:
+                raise InputError(f"the model uses the column {name}; give it as context")
+        rows = self.query_rows(queries, items)
+        own, vectors = self.pooled(rows)
+        if self._model.target.task == "ranking":
+            vectors += self.stand_ins(rows)
+        return own + self._params.w0, np.column_stack([vectors, np.ones(len(own), np.float32)])
+
+    def _item_side(self, items: Table) -> np.ndarray:
+        """[p, b]."""
+        return self._catalogue_side if items is self.catalogue else self._pooled_items(items)
+
+    @cached_property
+    def _catalogue_side(self) -> np.ndarray:
+        return self._pooled_items(self.catalogue)
+
+    def _pooled_items(self, items: Table) -> np.ndarray:
+        own, vectors = self.pooled(self._encoder.only(self._columns_of(items))(items).x)
+        return np.column_stack([vectors, own]).astype(np.float32)
+
+    def pooled(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's own score, and the sum of its vectors. A ranker has no pairs within a side."""
+        from scipy.sparse import csr_array
+
+        ids, w, v = narrowed(rows.ids.ravel(), self._params.w, self._params.v)
+        starts = np.append(0, np.cumsum(rows.lengths))
+        x = csr_array((rows.flat_values, ids, starts), (len(rows), len(w)))
+        return (x @ w, x @ v) if self._model.target.task == "ranking" else pooled(x, w, v)
+
+    @cached_property
+    def of_item(self) -> np.ndarray:
+        """For each of the encoder's columns, whether it describes the item."""
+        return np.isin(self._encoder.columns, self._item_columns)
+
+    def ranker_scores(self, rows: Rows) -> np.ndarray:
+        """Of whole encoded rows."""
+        x = 1 if rows.values is None else rows.values
+        mask = self.of_item[self._encoder.fields[rows.ids]]
+        (a, q), (b, p) = (
+            self.pooled(replace(rows, values=np.asarray(x * m, np.float32))) for m in (~mask, mask)
+        )
+        return (a + b + np.sum((q + self.stand_ins(rows)) * p, 1)).astype(np.float64)
+
+    def stand_ins(self, rows: Rows) -> np.ndarray:
+        """[rows, rank]: the average user's vector where the user is unknown, and else zeros."""
+        part = self._user_part
+        local = rows.ids.ravel() - self._encoder.offsets[self._encoder.parts.index(part)]
+        is_user = (local >= part.rare) & (local < part.size) & (rows.flat_values != 0)
+        is_stranger = np.ones((len(rows), 1), bool)
+        is_stranger[np.repeat(np.arange(len(rows)), rows.lengths)[is_user]] = False
+        return is_stranger * self._average_user[None]
+
+    @cached_property
+    def _user_part(self) -> Any:
+        if self.user not in id_parts(self._encoder):
+            raise InputError(
+                f"the user, {self.user}, is no unhashed category; fit with user= or categorical="
+            )
+        return id_parts(self._encoder)[self.user]
+
+    def _columns_of(self, items: Table) -> list[str]:
+        return self._item_columns + [name for name in self.context if name in items]
+
+    def user_ids(self, table: Table) -> np.ndarray:
+        part = self._user_part
+        ids = part.encode(table)[0]
+        return np.where(ids < part.rare, -1, ids)
+
+    @cached_property
+    def _average_user(self) -> np.ndarray:
+        return self._params.v[self._encoder.fields == self._encoder.columns.index(self.user)].mean(
+            0
+        )
+
+    @cached_property
+    def catalogue(self) -> Table:
+        column = Column(self.item, self.items)
+        return Table([self.item], len(column), lambda _: column, "the catalogue", text=True)
+
+    def _positions(self, items: Table, column: Column) -> np.ndarray:
+        levels = items[self.item].tokens()
+        texts = levels.spread(np.array(levels.values, object)).tolist()
+        finder = msgspec.structs.replace(self._part, levels=texts, rare=False)
+        return finder.encode(Table([self.item], len(column), lambda _: column))[0]

@@ -1,0 +1,101 @@
+"""Names for a researcher's own models, losses and metrics."""
+
+import importlib.util
+import inspect
+import re
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from fmjax import metrics, objectives
+from fmjax.errors import InputError
+from fmjax.files import StrPath
+from fmjax.models import registry
+from fmjax.models.interface import Model
+from fmjax.objectives import Objective
+
+Kind = Literal["model", "loss", "metric"]
+_RESERVED = {
+    "model": {*registry.BUILT_IN, "auto"},
+    "loss": {*objectives.BUILT_IN, "bpr", "als"},
+    "metric": {"loss", *metrics.RANKING, *(m for t in objectives.TASK_METRICS.values() for m in t)},
+}
+
+
+def register(
+    name: str, code: Any, *, kind: Kind | None = None, higher_is_better: bool = False
+) -> None:
+    """Give a model, a loss or a metric a name in configs, sweep spaces, estimators and commands.
+
+    Registering a name again replaces its code, as running a notebook's cell again would.
+
+    Args:
+        name: letters, digits, `_` and `-`. It must not be a built-in one's.
+        code: one of the following. Settings need defaults, and can be swept.
+            A `Model`, or a function from its settings (`model.options`) to one.
+            An objective from `make_loss`, or a bare function of (score, target, …), whose further
+            parameters are its settings (`train.loss_options`).
+            A metric of NumPy arrays, (scores, targets, weight=None, …) → a float, with settings
+            in `train.metric_options`. It gets a regression's predictions, or a classifier's logits.
+        kind: which of the three it is, where its parameters do not show that.
+        higher_is_better: for a metric, which way early stopping and sweeps select.
+
+    Examples:
+        >>> register("median_error", lambda p, y, weight=None: np.median(abs(p - y)))
+    """
+    kind = kind or ("metric" if higher_is_better else _kind_of(code))
+    if kind not in _RESERVED:
+        raise InputError(f"kind must be one of {', '.join(_RESERVED)}, not {kind!r}")
+    if name in {*_RESERVED[kind], registry.CUSTOM} or not re.fullmatch(r"[\w-]+", name):
+        raise InputError(f"{name!r} is a built-in name, or is not made of letters and digits")
+    if kind == "model":
+        registry.MODELS[name] = (lambda: code) if isinstance(code, Model) else code
+    elif kind == "loss":
+        objective = code if isinstance(code, Objective) else Objective(name, code, bare=True)
+        objectives.OBJECTIVES[name] = replace(objective, name=name)
+    else:
+        objectives.METRICS[name] = code
+        (metrics.HIGHER_IS_BETTER.add if higher_is_better else metrics.HIGHER_IS_BETTER.discard)(
+            name
+        )
+
+
+def import_plugin(path: StrPath) -> None:
+    """Run a Python file that calls `register`. Only `--plugin` does this, never a config."""
+    file = Path(path)
+    file.open("rb").close()  # for the usual error if it is missing
+    spec = importlib.util.spec_from_file_location(f"fmjax_plugin_{file.stem}", file)
+    if spec is None or spec.loader is None:
+        raise InputError(f"{path}: a plugin is a .py file")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    sys.path.append(str(file.resolve().parent))  # it may import the files beside it
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:  # it is the user's code, so it may raise anything
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == spec.origin]
+        line = lines[-1] if lines else getattr(error, "lineno", 0)
+        raise InputError(f"{path}:{line}: {type(error).__name__}: {error}") from None
+
+
+def _kind_of(code: Any) -> Kind:
+    if isinstance(code, Model | Objective):
+        return "model" if isinstance(code, Model) else "loss"
+    if not callable(code):
+        raise InputError(f"{code!r} is not a model, a loss or a metric")
+    parameters = inspect.signature(code).parameters
+    required = [p for p in parameters.values() if p.default is p.empty and p.kind < p.KEYWORD_ONLY]
+    if len(required) < 2:
+        if not isinstance(None if required else code(), Model):
+            raise InputError("a function of settings needs defaults, and must return a model")
+        return "model"
+    if "weight" in parameters:
+        return "metric"
+    try:  # a metric sums up its rows, where a loss has a value for each
+        return "loss" if np.ndim(code(np.array([0.3, 0.8]), np.array([0.0, 1.0]))) else "metric"
+    except Exception:
+        raise InputError("it is not clear what this is; give kind='loss' or 'metric'") from None

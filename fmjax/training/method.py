@@ -1,0 +1,126 @@
+"""What will be trained, and how: a config and the user's code, checked against each other."""
+
+from typing import NamedTuple
+
+from fmjax import objectives
+from fmjax.config import Config, changed, with_keys
+from fmjax.data.rules import RULES
+from fmjax.errors import InputError
+from fmjax.fitted.model import Fitted
+from fmjax.models import registry
+from fmjax.objectives import Objective
+from fmjax.training.solver_table import Solver, choose_solver, takes
+from fmjax.user_code import UserCode
+
+_OF_NAMED_OPTIMIZERS = ("learning_rate", "schedule", "clip", "l1")
+
+
+class Method(NamedTuple):
+    """Everything about a fit but its data. `choose_method` makes one.
+
+    Attributes:
+        config: the settings, which name any code of the user's.
+        code: that code, and any registered code that the config names.
+        objective: None for the default of the target's task, or for ranking.
+        start: the model to go on from.
+        rules: those by which the schema is inferred; see `fmjax.data.rules`.
+    """
+
+    config: Config
+    solver: Solver
+    code: UserCode
+    objective: Objective | None
+    start: Fitted | None = None
+    rules: int = RULES
+
+    @property
+    def learns_l2(self) -> bool:
+        return self.solver.holds_out and self.config.train.l2 == "auto" and self.start is None
+
+    @property
+    def data_choices(self) -> str:
+        """All that decides, beside `[data]`, how rows are encoded and split. It keys caches."""
+        model, loss = self.config.model, self.objective
+        of_loss = loss and (loss.task, loss.scaling, loss.minimum)
+        crosses = model.name == "poly2" and (model.buckets,)
+        stops = self.config.train.early_stopping
+        return repr([self.solver.learner, of_loss, crosses, stops, self.learns_l2, self.rules])
+
+    def with_keys(self, **keys: object) -> "Method":
+        return self._replace(config=with_keys(self.config, **keys))
+
+
+def choose_method(
+    config: Config, code: UserCode, start: Fitted | None = None, has_sides: bool = False
+) -> Method:
+    """Raise InputError, before any data is read, for what would fail or have no effect."""
+    code = code.checked()
+    if code.given and not choose_solver(config, has_sides).takes_code:
+        name = "ranking" if config.data.task == "ranking" else config.train.solver
+        raise InputError(f"{name} fits only the model fm, and takes no {code.given[0]} of your own")
+    config = code.named_in(config)
+    solver = choose_solver(config, has_sides)
+    code = code.with_registered(config).settled()
+    settings, objective = config.train, None
+    if settings.loss is not None and not solver.ranks:
+        objective = code.loss or objectives.find_objective(settings.loss)
+        objective = objective.with_options(settings.loss_options)
+    elif settings.loss_options:
+        raise InputError("train.loss_options needs a train.loss that has settings")
+    _check_optimizer(config, code)
+    _check_metrics(config)
+    if start is None:
+        _check_model(config, code)
+    else:
+        _check_start(start, config, solver)
+    return Method(config, solver, code, objective, start)
+
+
+def _check_model(config: Config, code: UserCode) -> None:
+    name = config.model.name
+    unused = set(registry.OWN_KEYS) - set(registry.settings_of(name))
+    if code.model is not None:  # its own `init` draws the factors
+        unused |= {"initializer", "init_scale"} | (
+            {"options"} if name == registry.CUSTOM else set()
+        )
+    for key in unused & changed(config).keys():
+        raise InputError(f"model.{key} does not apply to the model {name}")
+    if config.model.initializer == "xavier" and "init_scale" in changed(config):
+        raise InputError("model.init_scale does not apply to xavier, which has a scale of its own")
+
+
+def _check_optimizer(config: Config, code: UserCode) -> None:
+    settings = config.train
+    if settings.optimizer == registry.CUSTOM:
+        if code.optimizer is None:
+            raise InputError("the optimizer is your own, and is not saved; pass it as optimizer=")
+        for key in changed(config).keys() & set(_OF_NAMED_OPTIMIZERS):
+            raise InputError(f"train.{key} does not apply to an optimizer of your own")
+    if settings.l1 and settings.optimizer != "ftrl":
+        raise InputError("train.l1 needs train.optimizer = 'ftrl'")
+
+
+def _check_metrics(config: Config) -> None:
+    named = {*(config.train.metrics or ()), config.train.monitor or ""} & objectives.METRICS.keys()
+    known = {key for name in named for key in objectives.keywords(objectives.METRICS[name], 2)}
+    for key in set(config.train.metric_options or ()) - known:
+        raise InputError(f"train.metric_options: no metric in use has the setting {key}")
+
+
+def _check_start(start: Fitted, config: Config, solver: Solver) -> None:
+    if not takes(solver, "start") or start.record.posterior or config.model.name == "poly2":
+        raise InputError("only the solver optax can go on training, and not with poly2")
+    if start.target.task == "ranking":
+        raise InputError("a ranker cannot go on training; fit it again, or fold in new users")
+    default = objectives.DEFAULT_LOSS[start.target.task]
+    then, now = (c.train.loss or default for c in (start.config, config))
+    takes_logits = {
+        "logistic",
+        "hinge",
+        "softmax",
+        registry.CUSTOM,
+    }  # so the scores keep their meaning
+    if then != now and not (start.target.classes and {then, now} <= takes_logits):
+        raise InputError(f"the model was trained with the loss {then}, and cannot go on with {now}")
+    if start.config.data.offset != config.data.offset:
+        raise InputError("the model cannot go on with another data.offset than it was trained with")

@@ -1,0 +1,125 @@
+"""The solvers that configs and estimators choose by name. A new one is one entry here."""
+
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from fmjax.config import TABLE_OF, Config, changed
+from fmjax.errors import InputError
+
+SUPERVISED = ("auto", "binary", "multiclass", "regression")
+_TARGET = "target hash_buckets min_count metrics metric_options executor "
+_RANKING = "context user_features item_features label k loss l2 "
+_STOPPING = "early_stopping patience monitor "
+_STEPS = "optimizer learning_rate schedule clip l1 batch_size shuffle updates "
+
+
+class Solver(NamedTuple):
+    """What the driver must know of a solver.
+
+    Attributes:
+        learner: "module:class" of its `Learner`, imported when it is first needed.
+        keys: the settings that it takes, beside those that no solver lists, which all take.
+        tasks: the values of `data.task` that it takes.
+        takes_code: it trains with the user's own model, loss, optimiser or callback.
+        holds_out: it holds rows out for early stopping without being asked to.
+        takes_blocks: side tables stay relational blocks.
+        draws_unseen: it has a use for a feature that stands for unseen values.
+    """
+
+    learner: str
+    keys: frozenset[str]
+    tasks: tuple[str, ...] = SUPERVISED
+    takes_code: bool = False
+    holds_out: bool = False
+    takes_blocks: bool = False
+    draws_unseen: bool = False
+
+    @property
+    def ranks(self) -> bool:
+        return "ranking" in self.tasks
+
+    def make_learner(self, *arguments: Any) -> Any:
+        module, name = self.learner.split(":")
+        return getattr(import_module(module), name)(*arguments)
+
+
+def _keys(*groups: str) -> frozenset[str]:
+    return frozenset(" ".join(groups).split())
+
+
+SOLVERS = {
+    "optax": Solver(
+        "fmjax.training.fit_sgd:SgdFit",
+        _keys(
+            _TARGET + _STOPPING + _STEPS,
+            "name options order hidden buckets loss loss_options offset l2 average gradient",
+            "devices shard_tables start stream",
+        ),
+        takes_code=True,
+        holds_out=True,
+    ),
+    "gibbs": Solver(
+        "fmjax.training.fit_mcmc:GibbsFit",
+        _keys(_TARGET, "groups burn_in draws max_megabytes chains"),
+        ("auto", "binary", "regression", "ordinal"),
+        takes_blocks=True,
+        draws_unseen=True,
+    ),
+    "als": Solver(
+        "fmjax.training.fit_mcmc:AlsFit",
+        _keys(_TARGET + _STOPPING, "groups l2"),
+        ("auto", "binary", "regression", "ordinal"),
+        takes_blocks=True,
+    ),
+    "ranking by sampled negatives": Solver(
+        "fmjax.training.fit_ranking:SampledFit",
+        _keys(_RANKING + _STOPPING + _STEPS, "negatives"),
+        ("ranking",),
+    ),
+    "ranking by ALS": Solver(
+        "fmjax.training.fit_ranking:ImplicitAlsFit",
+        _keys(_RANKING + _STOPPING) - {"context", "user_features", "item_features"},
+        ("ranking",),
+    ),
+}
+# These only say what a solver that lacks the key does anyway.
+_HARMLESS = {"early_stopping": False, "stream": False, "average": False}
+
+
+def takes(solver: Solver, key: str) -> bool:
+    """Whether a setting has an effect with this solver."""
+    return key in solver.keys or not any(key in other.keys for other in SOLVERS.values())
+
+
+def choose_solver(config: Config, has_sides: bool = False) -> Solver:
+    """The solver of a config; InputError for a setting that would have no effect with it.
+
+    Ranking takes ALS unless the loss, a feature or a setting needs gradient steps.
+    """
+    name, given = config.train.solver, changed(config)
+    given = {key: value for key, value in given.items() if value is not _HARMLESS.get(key, ...)}
+    if config.data.task == "ranking":
+        if name != "optax":
+            raise InputError(
+                "train.solver does not apply to ranking; train.loss chooses the method"
+            )
+        has_features = has_sides or bool(config.data.join or config.data.implicit)
+        if config.train.loss == "als" and (has_features or "context" in given):
+            raise InputError("the loss als takes no features or context; use softmax or bpr")
+        als, sampled = SOLVERS["ranking by ALS"], SOLVERS["ranking by sampled negatives"]
+        needs_steps = has_features or given.keys() & (sampled.keys - als.keys)
+        by_als = config.train.loss == "als" or (config.train.loss is None and not needs_steps)
+        name = "ranking by ALS" if by_als else "ranking by sampled negatives"
+    elif name not in SOLVERS or SOLVERS[name].ranks:
+        names = ", ".join(name for name, solver in SOLVERS.items() if not solver.ranks)
+        raise InputError(f"train.solver must be one of {names}, not {name!r}")
+    solver = SOLVERS[name]
+    if config.data.task not in solver.tasks:
+        able = " or ".join(n for n, other in SOLVERS.items() if config.data.task in other.tasks)
+        raise InputError(f"{config.data.task} targets need the solver {able}")
+    for key in given:
+        if not takes(solver, key):
+            what = name if solver.ranks else f"the solver {name}"
+            only_fm = ", which fits only the model fm" * (key == "name")
+            raise InputError(f"{TABLE_OF[key]}.{key} does not apply to {what}{only_fm}")
+    return solver

@@ -1,0 +1,103 @@
+"""A request means the same in every method."""
+
+import datetime
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fmjax
+
+_rng = np.random.default_rng(0)
+LOG = pd.DataFrame({"user": _rng.integers(0, 90, 900), "item": _rng.integers(0, 30, 900)}).map(
+    "n{}".format
+)
+
+
+@pytest.fixture(scope="module")
+def ranker():
+    return fmjax.FMRanker(rank=4).fit(LOG)
+
+
+def test_a_single_value_beside_lists_is_repeated():
+    table = LOG.assign(tags=[["x", "y"], ["y"], ["z", "x"]] * 300)
+    model = fmjax.FMRegressor(rank=2, epochs=2).fit(table, np.arange(900) % 3 + 0.5)
+    rows = pd.DataFrame({"user": "n1", "item": ["n1", "n2"], "tags": [["x", "y"]] * 2})
+    short = {"user": "n1", "item": ["n1", "n2"], "tags": ["x", "y"]}
+    np.testing.assert_allclose(model.predict(short), model.predict(rows))
+    np.testing.assert_allclose(model.explain(short).scores, model.predict(rows), 1e-5)
+    np.testing.assert_allclose(model.predict(short | {"item": "n1"}), model.predict(rows[:1]))
+
+
+@pytest.mark.parametrize("exclude", [True, False])
+def test_each_user_chooses_among_their_own_candidates(ranker, exclude):
+    lists, users = (
+        pd.concat([LOG[:200], LOG[:300].assign(item=LOG.item[::-1][:300].values)]),
+        ["n3", "x", "n1"],
+    )
+    top = ranker.recommend(users, 2, candidates=lists, exclude_seen=exclude)
+    each = [
+        ranker.recommend(
+            u, 2, candidates=lists.item[lists.user == u].tolist(), exclude_seen=exclude
+        )
+        for u in ("n3", "n1")
+    ]
+    assert len(top) > 1
+    pd.testing.assert_frame_equal(top, pd.concat(each, ignore_index=True), atol=1e-5)
+
+
+def test_a_stranger_scores_alike_everywhere(ranker):
+    top = ranker.recommend("stranger", 3)
+    assert top.score.min() > 0
+    np.testing.assert_allclose(ranker.predict(top), top.score, atol=1e-5)
+    np.testing.assert_allclose(ranker.explain(top).scores, top.score, atol=1e-5)
+
+
+def test_an_ordinal_model_recommends_by_what_it_predicts(rng):
+    model = fmjax.FMRegressor(rank=2, solver="gibbs", ordinal=True, epochs=10)
+    top = model.fit(LOG, rng.integers(1, 6, 900)).recommend(["n1", "n2"], 3)
+    np.testing.assert_allclose(model.predict(top), top.score)
+
+
+def test_user_and_item_are_never_taken_by_position(rng):
+    table = pd.DataFrame({"first": LOG.item, "second": LOG.user})
+    model = fmjax.FMRegressor(rank=2, epochs=1).fit(table, rng.random(900))
+    with pytest.raises(fmjax.InputError, match="user= and item="):
+        model.recommend("n1")
+    top = model.recommend("n1", 30, user="second", item="first")
+    assert set(top["first"]) == set(LOG.item) - set(LOG.item[LOG.user == "n1"])
+
+
+@pytest.mark.parametrize("kind", [lambda n: n / 2, int, lambda n: datetime.date(2020, 1, n + 1)])
+def test_ids_come_back_in_their_type(kind):
+    items = [kind(int(name[1:])) for name in LOG.item]
+    top = fmjax.FMRanker(rank=2).fit(LOG.assign(item=items)).recommend("n1", 3)
+    assert len(top) == 3 and set(top.item) <= set(items)
+
+
+def test_fold_in_keeps_weights_and_counts_what_it_cannot_use(rng, caplog):
+    log = LOG.assign(plays=np.exp(2 * rng.normal(size=900)))
+    model = fmjax.FMRanker(rank=4, weight="plays").fit(log).model_
+    more = pd.concat([log.groupby("user").head(1), log[:2].assign(item="?")]).assign(plays=1e-6)
+    folded = model.fold_in(more).fold_in(more)
+    assert np.corrcoef(model.predict(LOG), folded.predict(LOG))[0, 1] > 0.97
+    assert folded.unused_rows == {"unknown item": 2} and "could not use 2 rows" in caplog.text
+
+
+def test_xlearn_counts_unknown_ids_in_the_norm(tmp_path):
+    (tmp_path / "m").write_text("bias: 0.5\ni_0: 1\ni_1: -2\nv_0: 0.1 0.2\nv_1: 0.3 0.4\n")
+    (tmp_path / "r.svm").write_text("1 0:1 1:2 7:2\n")
+    model = fmjax.import_model(tmp_path / "m", "xlearn", link="identity", normalized=True)
+    assert model.predict(tmp_path / "r.svm") == pytest.approx(0.5 - 3 / 3 + 2 * 0.11 / 81)
+
+
+def test_an_export_tells_what_libfm_needs(command, rng):
+    model = fmjax.FMRegressor(rank=1, epochs=1).fit(LOG, rng.random(900))
+    model.save("m")
+    said = command("export m --format libfm -o m.txt")
+    assert "-task r -dim 1,1,2" in said and "the width is 120 features" in said
+    again = fmjax.import_model("m.txt", "libfm", link="identity")
+    np.testing.assert_allclose(
+        again.predict(model.model_.encode(LOG).to_sparse()), model.predict(LOG), 1e-5
+    )
+    assert "plain text" in command("export m --format libfm -o m.txt.gz", fails=True)
