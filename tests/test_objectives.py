@@ -162,3 +162,11 @@ def test_different_losses_are_compared_by_a_common_metric(command):
     assert fmjax.sweep(config, space=space, rank=2).metric == "rmse"
     with pytest.raises(fmjax.InputError, match="different losses"):
         fmjax.sweep(config, space=space, metric="loss")
+
+
+@pytest.mark.parametrize("loss", ["squared", "huber", "quantile"])
+def test_an_offset_may_explain_nearly_all_of_the_target(loss, rng):
+    table = IDS.assign(last_year=1e4 * X.log_days)
+    y = table.last_year + RATE + rng.normal(0, 0.3, len(X))
+    model = fmjax.FMRegressor(rank=2, loss=loss, offset="last_year").fit(table, y)
+    np.testing.assert_allclose(model.predict(table) - table.last_year, RATE, atol=0.1)

@@ -101,7 +101,7 @@ def infer_schema(
             tables.summarise(part.x)
         if target is None:
             labels = labels or TargetFitter(part.y.name, config, objective, rules)
-            labels.summarise(part.y, part.weight)
+            labels.summarise(part)
     if encoder is None and tables is None:
         raise InputError(f"{config.train or 'the data'} has no rows")
     if labels:
@@ -112,7 +112,7 @@ def infer_schema(
         for part in passes():
             tables.fit(cast(Table, part.x))
             if labels:
-                labels.fit(part.y, part.weight)
+                labels.fit(part)
         encoder = tables.encoder()
     target = labels.target() if labels else cast(Target, target)
     if config.offset is not None:

@@ -10,12 +10,13 @@ import msgspec
 import numpy as np
 
 from fmjax.config import Count, DataConfig
-from fmjax.data.number_formats import NumberFormat, read_numbers, survey_numbers
+from fmjax.data.examples import Examples
+from fmjax.data.number_formats import NumberFormat, read_numbers, read_own_numbers, survey_numbers
 from fmjax.data.rules import BadValue
 from fmjax.data.summary import Summary
 from fmjax.errors import InputError
 from fmjax.io.cells import MISSING, token
-from fmjax.io.table import Column
+from fmjax.io.table import Column, Table
 from fmjax.objectives import Objective
 
 MAX_CLASSES = 1000
@@ -120,7 +121,7 @@ class TargetFitter:
     def __init__(
         self, name: str, config: DataConfig, objective: Objective | None, rules: int
     ) -> None:
-        self._task, self._decimal = config.task, config.decimal
+        self._task, self._decimal, self._offset = config.task, config.decimal, config.offset
         self._scaling = objective.scaling if objective else "standard"
         if self._task == "auto" and objective and objective.task == "regression":
             self._task = "regression"
@@ -132,12 +133,12 @@ class TargetFitter:
         self._levels: set[float] = set()
         self._typed = True
 
-    def summarise(self, y: Column, weight: np.ndarray | None) -> None:
+    def summarise(self, part: Examples) -> None:
         """The first pass. Typed numbers need no format, so it is also their second."""
-        self._summary.add(y)
-        self._typed &= not isinstance(y.values, list)
+        self._summary.add(part.y)
+        self._typed &= not isinstance(part.y.values, list)
         if self._typed:
-            self._measure(y, weight)
+            self._measure(part)
 
     def choose_task(self) -> None:
         """With `auto`, two values are binary, and more numbers than that a regression."""
@@ -153,10 +154,10 @@ class TargetFitter:
         elif len(labels) == 1:
             raise InputError(f"the target {target.column} is always {labels[0]}: it has one class")
 
-    def fit(self, y: Column, weight: np.ndarray | None) -> None:
+    def fit(self, part: Examples) -> None:
         """The second pass."""
         if not (self._typed or self._target.classes):
-            self._measure(y, weight)
+            self._measure(part)
 
     def target(self) -> Target:
         if self._target.classes or self._scaling == "none":
@@ -171,8 +172,11 @@ class TargetFitter:
             self._target, offset=float(mean * size), scale=scale, levels=sorted(self._levels)
         )
 
-    def _measure(self, y: Column, weight: np.ndarray | None) -> None:
-        values = self._target.numbers(y)
+    def _measure(self, part: Examples) -> None:
+        values, weight = self._target.numbers(part.y), part.weight
+        if self._offset is not None and isinstance(part.x, Table):  # scale what is left to learn
+            offsets = read_own_numbers(part.x[part.x.resolve(self._offset)], self._target.decimal)
+            values = values - np.nan_to_num(offsets)  # encoding names the row of a missing one
         size = abs(values).max() or 1.0
         mean = np.average(values / size, weights=weight)
         deviation = np.average((values / size - mean) ** 2, weights=weight) ** 0.5
