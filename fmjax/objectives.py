@@ -223,6 +223,21 @@ class Task:
 
         return _turning_point(falls_at, 1e3 * (1 + float(abs(y).max())))
 
+    def probe(self) -> list[float]:
+        """The loss and the link at a few points. Unlike a hash, they compare across machines."""
+        scores = np.array([-1.3, 0.2, 0.9, 2.1])
+        scores = np.cos(np.outer(scores, np.arange(self.classes))) if self.classes > 2 else scores
+        y = np.array([1, 0, 1, 1] if self.classes else [0.5, 3, 0.1, 1])
+        found = self.objective.losses_and_dloss(scores, y)[0], self.objective.predict(scores)
+        return np.nan_to_num(np.append(found[0], found[1].ravel()[:8])).tolist()
+
+    def check_probe(self, probe: list[float] | None) -> None:
+        """Raise InputError unless this is the loss that gave `probe`."""
+        now = probe and self.probe()
+        if probe and now and (len(now) != len(probe) or not np.allclose(now, probe, 1e-3, 1e-5)):
+            name = self.objective.name
+            raise InputError(f"the loss {name} is not the one that the model was trained with")
+
     @property
     def _is_default(self) -> bool:
         return self.objective.function is OBJECTIVES[DEFAULT_LOSS[self.kind]].function

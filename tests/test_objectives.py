@@ -170,3 +170,18 @@ def test_an_offset_may_explain_nearly_all_of_the_target(loss, rng):
     y = table.last_year + RATE + rng.normal(0, 0.3, len(X))
     model = fmjax.FMRegressor(rank=2, loss=loss, offset="last_year").fit(table, y)
     np.testing.assert_allclose(model.predict(table) - table.last_year, RATE, atol=0.1)
+
+
+def test_other_code_or_settings_under_the_same_name_are_refused(tmp_path):
+    model = fmjax.FMRegressor(rank=2, loss=GAMMA, epochs=1).fit(IDS, RATE)
+    model.save(tmp_path / "m")
+    unlinked = fmjax.make_loss(GAMMA.function, name="gamma")
+    with pytest.raises(fmjax.InputError, match="not the one that the model was trained with"):
+        fmjax.load(tmp_path / "m", loss=unlinked)
+    with pytest.raises(fmjax.InputError, match="not the one that the model was trained with"):
+        model.set_params(loss=unlinked).partial_fit(IDS, RATE)
+    with pytest.raises(fmjax.InputError, match=r"fixes the .model. table"):
+        model.set_params(loss=GAMMA, rank=3).partial_fit(IDS, RATE)
+    model.set_params(loss="quantile").fit(IDS, RATE).set_params(loss_options={"quantile": 0.1})
+    with pytest.raises(fmjax.InputError, match="loss_options"):
+        model.partial_fit(IDS, RATE)

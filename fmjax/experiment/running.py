@@ -192,8 +192,6 @@ def _continued(start: Fitted, config: ConfigLike, overrides: Any, given: Config)
         earlier["train"].pop(key, None)
     earlier["data"] |= {"target": start.target.column, "test_fraction": 0.0}
     settings = load_config(load_config(earlier, raw_values(config)[0]), overrides)
-    if settings.model != start.config.model:
-        raise InputError(f"{given.train.start} fixes the [model] table; leave it out")
     for key in _ENCODING:
         if getattr(settings.data, key) != getattr(start.config.data, key):
             raise InputError(f"{given.train.start} fixes data.{key}; leave it out")

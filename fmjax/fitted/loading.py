@@ -36,6 +36,8 @@ def load(path: StrPath, model: Model | None = None, loss: Any = None) -> Fitted:
             )
         fitted = Fitted(record, code)
         _check_shapes(fitted)
+        if code.loss is not None:
+            fitted.task.check_probe(record.loss_probe)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return fitted

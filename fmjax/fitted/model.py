@@ -73,6 +73,8 @@ class Fitted(RequestReader):
             objective = objective or objectives.find_objective(settings.loss)
             objective = objective.with_options(settings.loss_options)
         task = task_of(self.config, self.target, objective)
+        if task.objective.function is not _missing_loss:
+            task.check_probe(self.record.loss_probe)
         known = {*objectives.METRICS, *objectives.TASK_METRICS[task.kind]}
         return replace(task, extra=tuple(name for name in task.extra if name in known))
 

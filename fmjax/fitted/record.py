@@ -61,6 +61,7 @@ class Record(msgspec.Struct, eq=False, kw_only=True):
         baseline: the best constant score on the training rows; None for an imported model.
         headerless: the number of columns in the training file, if it had no header.
         link: from a score to a probability.
+        loss_probe: some values of the user's own loss and link, by which they are known again.
         normalized: rows are scaled as xLearn scales them.
         clip: the range that predictions are kept in, as libFM keeps them.
     """
@@ -72,6 +73,7 @@ class Record(msgspec.Struct, eq=False, kw_only=True):
     baseline: list[float] | None
     headerless: Annotated[int, msgspec.Meta(ge=1, le=2**20)] | None = None
     link: Literal["logistic", "probit"] = "logistic"
+    loss_probe: list[float] | None = None
     normalized: bool = False
     clip: tuple[float, float] | None = None
     progress: Progress | None = None

@@ -6,7 +6,7 @@ from fmjax import objectives
 from fmjax.config import Config, changed, with_keys
 from fmjax.data.rules import RULES
 from fmjax.errors import InputError
-from fmjax.fitted.model import Fitted
+from fmjax.fitted.model import Fitted, task_of
 from fmjax.models import registry
 from fmjax.objectives import Objective
 from fmjax.training.solver_table import Solver, choose_solver, takes
@@ -72,7 +72,7 @@ def choose_method(
     if start is None:
         _check_model(config, code)
     else:
-        _check_start(start, config, solver)
+        _check_start(start, config, solver, objective)
     return Method(config, solver, code, objective, start)
 
 
@@ -107,7 +107,9 @@ def _check_metrics(config: Config) -> None:
         raise InputError(f"train.metric_options: no metric in use has the setting {key}")
 
 
-def _check_start(start: Fitted, config: Config, solver: Solver) -> None:
+def _check_start(
+    start: Fitted, config: Config, solver: Solver, objective: Objective | None
+) -> None:
     if not takes(solver, "start") or start.record.posterior or config.model.name == "poly2":
         raise InputError("only the solver optax can go on training, and not with poly2")
     if start.target.task == "ranking":
@@ -122,5 +124,11 @@ def _check_start(start: Fitted, config: Config, solver: Solver) -> None:
     }  # so the scores keep their meaning
     if then != now and not (start.target.classes and {then, now} <= takes_logits):
         raise InputError(f"the model was trained with the loss {then}, and cannot go on with {now}")
+    if (config.train.loss_options or {}) != (start.config.train.loss_options or {}):
+        raise InputError("the model cannot go on with other train.loss_options than it had")
+    if then == now:
+        task_of(config, start.target, objective).check_probe(start.record.loss_probe)
+    if config.model != start.config.model:
+        raise InputError("the model to go on from fixes the [model] table; leave it as it was")
     if start.config.data.offset != config.data.offset:
         raise InputError("the model cannot go on with another data.offset than it was trained with")

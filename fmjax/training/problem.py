@@ -137,6 +137,7 @@ class Problem:
             target=self.target,
             params=to_arrays(params),
             baseline=np.ravel(baseline).tolist(),
+            loss_probe=self.task(method).probe() if method.code.loss else None,
             catalogue=self.catalogue,
             headerless=method.start.record.headerless if method.start else None,
             **more,
