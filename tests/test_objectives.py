@@ -54,6 +54,9 @@ def test_a_rate_is_found_under_exposure(loss, power):
     )
     assert found["rmse"] == pytest.approx(metrics.root_mean_squared_error(COUNTS, predicted), 1e-4)
     np.testing.assert_allclose(model.explain(X[:9]).scores, np.log(predicted[:9]), atol=1e-4)
+    found = model.explain(X[:9])
+    np.testing.assert_allclose(found.base + found.values.sum(axis=1), found.scores)
+    assert found.plot().axes and found.plot(0).axes
     top = model.recommend("a", 3, context={"log_days": 1.0}, exclude_seen=False)
     np.testing.assert_allclose(top.score, model.predict(top), 1e-5)
 

@@ -24,12 +24,12 @@ MAX_PLAYERS = 1000  # features, for sparse input that shows no fields
 
 
 class Explanation:
-    """For each row, `base`, its `values` and any offset add up to its `scores`.
+    """For each row, `base` and its `values` add up to its `scores`.
 
     Attributes:
         base: the mean score, were the columns independent.
         values: a frame of each row's Shapley value for each column.
-        offsets: each row's `data.offset`, or 0.
+        offsets: each row's `data.offset`, which is also a column of `values`; or 0.
         scores: as `decision_function`; for an ordinal target, the latent score.
     """
 
@@ -70,7 +70,7 @@ class Explanation:
 
     @cached_property
     def array(self) -> np.ndarray:
-        """`values` as [rows, columns]."""
+        """`values` as [rows, columns], without any offset."""
         parts = [np.zeros((0, len(self.columns)))]
         for own, vectors in _by_column(self._x, self._model, self._params):
             both = vectors + self._vectors[None]
@@ -82,7 +82,11 @@ class Explanation:
 
     @property
     def values(self) -> Any:
-        return _pandas().DataFrame(self.array, columns=self.columns)
+        frame, name = (
+            _pandas().DataFrame(self.array, columns=self.columns),
+            self._model.target.offset_column,
+        )
+        return frame if name is None else frame.assign(**{name: self.offsets})
 
     @property
     def scores(self) -> np.ndarray:
