@@ -52,7 +52,7 @@ class Recommender(Towers):
 
         Args:
             users: one id, a list of them, or a frame or file with the user and context columns.
-            context: {column: value} for every query.
+            context: {column: a value for every query, or a list with one for each}.
             candidates: the items to choose among, in place of the catalogue; or a frame, whose
                 other columns describe each item. With a user column, it is a list for each user.
             exclude_seen: leave out each user's items in training; or a frame of such pairs.
@@ -63,6 +63,8 @@ class Recommender(Towers):
             raise InputError(f"k must be a positive integer, not {k!r}")
         queries = self._queries(users, context)
         items = self.catalogue if candidates is None else self.table_of(candidates, self.item)
+        for name in [name for name in map(str, context or ()) if name in items]:
+            raise InputError(f"{name} is both in the context and a column of the candidates")
         if self.user in items:
             rows, found, scores = self._top_of_own_lists(queries, items, k, exclude_seen)
         else:
@@ -243,7 +245,12 @@ class Recommender(Towers):
         for name, value in (context or {}).items():
             if str(name) not in self.context + self._encoder.through(self.user):
                 raise InputError(f"{name} is not among the model's context columns, {self.context}")
-            rows[str(name)] = lambda v=value: Column("", [v], np.zeros(len(table), np.int32))
+            cells = Column("", [value], np.zeros(len(table), np.int32))
+            if self._model.is_many(name, value):
+                cells = as_column(value)
+            if len(cells) != len(table):
+                raise InputError(f"the context {name} needs one value, or one for each user")
+            rows[str(name)] = lambda column=cells: column
         return self._model.stated(table.extended(rows))
 
     def _ids(self, items: Table) -> Any:

@@ -67,16 +67,18 @@ class RequestReader:
         """
         if not (isinstance(X, Mapping) and isinstance(self.encoder, TableEncoder)):
             return X
-        many = {name: cells for name, cells in X.items() if _is_list(cells)}
-        if not many or len(many) == len(X):
+        if len({_is_list(cells) for cells in X.values()}) < 2:
             return X
-        needed, hold_lists = self._folded_names
-        for name in [name for name in many if fold(str(name)) in hold_lists]:
-            cells = list(many[name])
-            if not any(map(_is_list, cells)):
-                del many[name]
+        many = {name: cells for name, cells in X.items() if self.is_many(name, cells)}
+        needed = self._folded_names[0]
         rows = [len(cells) for name, cells in many.items() if fold(str(name)) in needed]
         return {n: v if n in many else [v] * rows[0] for n, v in X.items()} if rows else X
+
+    def is_many(self, column: Any, value: Any) -> bool:
+        """Whether `value` holds the cells of several rows of this column."""
+        if _is_list(value) and fold(str(column)) in self._folded_names[1]:
+            return any(map(_is_list, value))
+        return _is_list(value)
 
     @cached_property
     def _folded_names(self) -> tuple[set[str], set[str]]:

@@ -101,3 +101,14 @@ def test_an_export_tells_what_libfm_needs(command, rng):
         again.predict(model.model_.encode(LOG).to_sparse()), model.predict(LOG), 1e-5
     )
     assert "plain text" in command("export m --format libfm -o m.txt.gz", fails=True)
+
+
+def test_context_is_one_value_or_one_for_each_user(rng):
+    table = LOG.assign(hour=rng.choice(["am", "pm"], 900))
+    model = fmjax.FMRegressor(rank=2, epochs=3).fit(table, 3.0 * (table.hour == "am"))
+    top = model.recommend(["n1", "n2"], 1, context={"hour": ["am", "pm"]})
+    np.testing.assert_allclose(top.score, [3, 0], atol=0.3)
+    with pytest.raises(fmjax.InputError, match="one for each user"):
+        model.recommend("n1", context={"hour": ["am", "pm"]})
+    with pytest.raises(fmjax.InputError, match="both in the context"):
+        model.recommend("n1", context={"hour": "pm"}, candidates=table[["item", "hour"]])
