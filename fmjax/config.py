@@ -4,7 +4,9 @@ docs/config.md says what each key does.
 """
 
 import difflib
+import inspect
 import re
+from numbers import Real
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
@@ -205,6 +207,14 @@ def with_keys(config: Config, **keys: Any) -> Config:
         for table in TABLES
     }
     return msgspec.structs.replace(config, **tables)
+
+
+def check_options(function: Any, options: Any, key: str) -> None:
+    """Raise InputError for a setting that is no number where the function's default is one."""
+    for name, value in (options or {}).items():
+        default = getattr(inspect.signature(function).parameters.get(name), "default", None)
+        if isinstance(default, Real) and not isinstance(value, Real):
+            raise InputError(f"{key}.{name} must be a number, such as {default}, not {value!r}")
 
 
 def _options(info: Any) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from fmjax import links, losses, metrics
 from fmjax.arrays import bucket, pad
+from fmjax.config import check_options
 from fmjax.errors import InputError
 
 Metric = Callable[[np.ndarray, np.ndarray, Any], float]  # (scores, targets, weights or None)
@@ -56,6 +57,7 @@ class Objective:
         """With values for the loss's settings; InputError if it has no such setting."""
         for key in set(options or ()) - set(known := keywords(self.function, 2)):
             raise InputError(f"train.loss_options: {self.name} has no setting {key}, only {known}")
+        check_options(self.function, options, "train.loss_options")
         return replace(self, options={**self.options, **(options or {})})
 
     def loss(self, offset: bool = False) -> losses.Loss:
@@ -263,11 +265,13 @@ class Task:
         options = {key: value for key, value in self.metric_options.items() if key in known}
 
         def call(scores: np.ndarray, y: np.ndarray, weight: Any) -> float:
-            if "weight" in known:
-                return metric(scores, y, weight=weight, **options)
-            if weight is not None and np.ptp(weight):
+            if "weight" not in known and weight is not None and np.ptp(weight):
                 raise InputError(f"the rows have weights, but the metric {name} takes no `weight`")
-            return metric(scores, y, **options)
+            weighted = {"weight": weight} if "weight" in known else {}
+            try:
+                return float(metric(scores, y, **weighted, **options))
+            except Exception as error:  # it is the user's code, so it may raise anything
+                raise InputError(f"the metric {name} gave no number: {error!r}") from error
 
         return call
 

@@ -188,3 +188,11 @@ def test_other_code_or_settings_under_the_same_name_are_refused(tmp_path):
     model.set_params(loss="quantile").fit(IDS, RATE).set_params(loss_options={"quantile": 0.1})
     with pytest.raises(fmjax.InputError, match="loss_options"):
         model.partial_fit(IDS, RATE)
+
+
+def test_a_bad_setting_or_metric_is_one_line(command):
+    IDS.assign(y=COUNTS).to_csv("t.csv", index=False)
+    line = "fit t.csv --target y loss=quantile"
+    assert "must be a number" in command(line, "loss_options.quantile=0.1,0.9", fails=True)
+    fmjax.register("each", lambda p, y, weight=None: p - y)
+    assert "the metric each gave no number" in command(line, "metrics=each", fails=True)

@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from fmjax.config import ModelConfig, convert
+from fmjax.config import ModelConfig, check_options, convert
 from fmjax.errors import InputError
 from fmjax.models.ffm import FFM
 from fmjax.models.fm import FM
@@ -53,6 +53,7 @@ def build(config: ModelConfig, on_host: bool = False) -> Model:
     taken = settings_of(config.name)
     for key in set(config.options or ()) - set(taken):
         raise InputError(f"model.options: {config.name} has no setting {key}, only {taken}")
+    check_options(MODELS[config.name], config.options, "model.options")
     settings = {key: getattr(config, key) for key in OWN_KEYS if key in taken}
     model = MODELS[config.name](**settings | (config.options or {}))
     if config.name not in BUILT_IN:
