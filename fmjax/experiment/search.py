@@ -81,6 +81,7 @@ def _idle_settings(config: Config) -> set[str]:
     """Those that this trial's model, loss, optimiser or solver does not take."""
     model, train = config.model, config.train
     idle = set() if train.optimizer == "ftrl" else {"l1"}
+    idle |= set() if train.early_stopping else {"patience"}
     if model.name in MODELS:
         own = keywords(MODELS[model.name], 0)
         idle |= {f"options.{key}" for key in model.options or () if key not in own}

@@ -69,6 +69,8 @@ def choose_method(
         raise InputError("train.loss_options needs a train.loss that has settings")
     _check_optimizer(config, code)
     _check_metrics(config)
+    if start is None and not settings.early_stopping and "patience" in changed(config):
+        raise InputError("train.patience does not apply without train.early_stopping")
     if start is None:
         _check_model(config, code)
     else:

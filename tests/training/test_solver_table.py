@@ -85,6 +85,7 @@ def test_a_key_changes_the_model_or_is_refused(solver):
         {"optimizer": optax.sgd(0.01), "learning_rate": 5.0},
         {"solver": "gibbs", "gradient": "hand"},
         {"solver": "gibbs", "patience": 9},
+        {"early_stopping": False, "patience": 9},
         {"solver": "als", "updates": "dense"},
         {"solver": "als", "loss": "huber"},
         {"solver": "gibbs", "offset": "user"},
