@@ -16,17 +16,17 @@ def draw_explanation(explanation: Any, row: int | None) -> Figure:
     if row is None:
         importance = explanation.importance()[:SHOWN]
         _bars(left, list(importance.index), importance.to_numpy(), "mean |Shapley value|")
-        names = list(importance.index)
+        names = [name for name in importance.index if name in explanation.columns]  # not an offset
         image = right.imshow(explanation.interactions().loc[names, names], cmap="Blues")
         right.set_xticks(range(len(names)), names, rotation=90)
         right.set_yticks(range(len(names)), names)
         right.set_title("mean |interaction|")
         figure.colorbar(image)
     else:
-        pairs, values = explanation.pairs(row), explanation.array[row]
-        order = np.argsort(-abs(values))[:SHOWN]
+        pairs, values = explanation.pairs(row), explanation.values.iloc[row]
+        order = np.argsort(-abs(values.to_numpy()))[:SHOWN]
         title = f"row {row}: from the base {explanation.base:.3g} to {explanation.scores[row]:.3g}"
-        _bars(left, [explanation.columns[i] for i in order], values[order], title)
+        _bars(left, list(values.index[order]), values.to_numpy()[order], title)
         _bars(
             right, list(pairs["first"] + " × " + pairs["second"]), pairs["value"], "strongest pairs"
         )
