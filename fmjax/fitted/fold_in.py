@@ -132,8 +132,8 @@ def _by_descent(
 ) -> np.ndarray:
     from scipy.optimize import minimize
 
-    def objective(theta: np.ndarray, mine: np.ndarray) -> tuple[float, np.ndarray]:
-        _, y, weight, own, others = (array[mine] for array in found)
+    def objective(theta: np.ndarray, mine: _Evidence) -> tuple[float, np.ndarray]:
+        _, y, weight, own, others = mine
         b, p = items
         if model.target.task == "ranking":  # every item is a negative
             scores = b[None] + (others + theta[None, 1:]) @ p.T
@@ -143,15 +143,15 @@ def _by_descent(
             else:
                 dloss = softmax(margins)
                 losses = -np.log(dloss[np.arange(len(y)), y] + 1e-300)
-            slopes = np.pad(dloss @ p - dloss.sum(1)[:, None] * p[y], [(0, 0), (1, 0)])
+            gradient = np.append(0, weight @ (dloss @ p - dloss.sum(1)[:, None] * p[y]))
         else:
-            h = np.pad(others, [(0, 0), (1, 0)], constant_values=1)
-            scores, y = add_offsets(model.params.w0 + own + h @ theta, y)
+            scores, y = add_offsets(model.params.w0 + own + theta[0] + others @ theta[1:], y)
             losses, dloss = model.task.objective.losses_and_dloss(scores, y)
-            slopes = dloss[:, None] * h
+            gradient = np.append(weight @ dloss, (weight * dloss) @ others)
         pull = penalty * (theta - centre)
-        return weight @ losses + pull @ (theta - centre) / 2, weight @ slopes + pull
+        return weight @ losses + pull @ (theta - centre) / 2, gradient + pull
 
-    each = (np.flatnonzero(found.users == user) for user in range(found.users.max(initial=-1) + 1))
+    order, ends = np.argsort(found.users, kind="stable"), np.cumsum(np.bincount(found.users))
+    each = (_Evidence._make(a[rows] for a in found) for rows in np.split(order, ends)[:-1])
     rows = [minimize(objective, centre.astype(float), (mine,), "L-BFGS-B", True).x for mine in each]
     return np.reshape(rows, (-1, len(centre)))
