@@ -38,7 +38,7 @@ from fmjax.losses import Loss
 from fmjax.models.interface import Model
 from fmjax.objectives import Objective
 from fmjax.training.checkpoints import CODE, Checkpoints, check_same
-from fmjax.training.method import choose_method
+from fmjax.training.method import choose_method, idle_settings
 from fmjax.training.progress import print_problem
 from fmjax.user_code import UserCode
 
@@ -93,6 +93,7 @@ def run(
             lambda: _identity(method.config, method.code.fingerprints(method.config)),
             settings.train.checkpoint_seconds,
         )
+        checkpoints.idle = idle_settings(method.config)
         if resume and not checkpoints.resume() and (done := _finished(out, checkpoints, code)):
             if verbose and first_host:
                 print_run(done.metrics, out)
@@ -153,6 +154,7 @@ def _finished(out: Path, checkpoints: Checkpoints, code: UserCode) -> Run | None
         _identity(config, metrics.get("code"), metrics.get("data_hash", "?")),
         checkpoints.identity(),
         out,
+        checkpoints.idle,
     )
     with (out / "history.csv").open() as file:
         history = [{key: float(x) for key, x in row.items()} for row in csv.DictReader(file)]

@@ -10,9 +10,8 @@ import numpy as np
 from fmjax.config import TABLE_OF, Config, Settings, SweepConfig, changed, convert, with_keys
 from fmjax.errors import InputError
 from fmjax.experiment.settings import full_key, load_config
-from fmjax.models.registry import MODELS, OWN_KEYS, settings_of
-from fmjax.objectives import OBJECTIVES, keywords
-from fmjax.training.solver_table import SOLVERS, takes
+from fmjax.models.registry import MODELS
+from fmjax.training.method import idle_settings
 
 MAX_TRIALS = 100_000
 
@@ -63,7 +62,7 @@ def numbered(configs: list[Config]) -> dict[int, Config]:
 
     A grid over models and `order` so has one trial for a model that takes no order.
     """
-    idle = [_idle_settings(config) for config in configs]
+    idle = [idle_settings(config) for config in configs]
     everywhere, found = set.intersection(*idle), dict[str, tuple[int, Config]]()
     for number, (config, keys) in enumerate(zip(configs, idle, strict=True), 1):
         for key, _, option in (key.partition(".") for key in keys - everywhere):
@@ -75,26 +74,6 @@ def numbered(configs: list[Config]) -> dict[int, Config]:
             config = with_keys(config, **{key: value})
         found.setdefault(repr(config), (number, config))
     return dict(found.values())
-
-
-def _idle_settings(config: Config) -> set[str]:
-    """Those that this trial's model, loss, optimiser or solver does not take."""
-    model, train = config.model, config.train
-    idle = set() if train.optimizer == "ftrl" else {"l1"}
-    idle |= set() if train.early_stopping else {"patience"}
-    if model.name in MODELS:
-        own = keywords(MODELS[model.name], 0)
-        idle |= {f"options.{key}" for key in model.options or () if key not in own}
-        idle |= set(OWN_KEYS) - set(settings_of(model.name))
-    if train.loss in OBJECTIVES:
-        own = keywords(OBJECTIVES[train.loss].function, 2)
-        idle |= {f"loss_options.{key}" for key in train.loss_options or () if key not in own}
-    if train.solver in SOLVERS and config.data.task != "ranking":
-        idle |= {key for key in TABLE_OF if not takes(SOLVERS[train.solver], key)} - {
-            "name",
-            "loss",
-        }
-    return idle
 
 
 def _space(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -28,6 +28,7 @@ class Checkpoints:
 
     Attributes:
         identity: the settings and the data's hash, which a resumed run must share.
+        idle: the keys without effect, which version 1 let a run have.
         state: the fields of the `TrainState` that `resume` read.
         rules: those by which the run inferred its schema; see `fmjax.data.rules`.
     """
@@ -38,6 +39,7 @@ class Checkpoints:
         self.identity = cache(identity)
         self.seconds = seconds
         self.rules = RULES
+        self.idle: set[str] = set()
         self.state: dict[str, Any] = {}
         self._arrays: dict[str, list[Any]] = {}
         self._last, self._interrupted = time.monotonic(), False
@@ -54,7 +56,7 @@ class Checkpoints:
             raise InputError(f"{path} is damaged: {_first_line(error)}") from None
         if record["version"] not in range(1, VERSION + 1):
             raise InputError(f"{path} has format version {record['version']}; upgrade fmjax")
-        check_same(record["identity"], self.identity(), self.folder.parent)
+        check_same(record["identity"], self.identity(), self.folder.parent, self.idle)
         self._arrays = {
             n: [np.asarray(t[str(i)]) for i in range(len(t))] for n, t in arrays.items()
         }
@@ -171,11 +173,12 @@ def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
     return {"state": state | {"penalties": outer.get("schedule", [])}, "rules": 1}
 
 
-def check_same(then: dict[str, Any], now: dict[str, Any], run: Path) -> None:
+def check_same(then: dict[str, Any], now: dict[str, Any], run: Path, idle: set[str]) -> None:
     now = json.loads(json.dumps(now))
     if CODE not in then:  # version 1 did not record the user's code
         own = [key for key, value in now.items() if key == CODE or str(value).startswith("custom")]
-        then = then | {key: now[key] for key in own}
+        own += [key for key in then if key.partition(".")[2] in idle]
+        then = then | {key: now.get(key) for key in own}
     if changed := [key for key in then | now if then.get(key) != now.get(key)]:
         raise InputError(f"{run} cannot be resumed: {', '.join(changed)} changed since it began")
 

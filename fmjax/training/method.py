@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from fmjax import objectives
-from fmjax.config import Config, changed, with_keys
+from fmjax.config import TABLE_OF, Config, changed, with_keys
 from fmjax.data.rules import RULES
 from fmjax.errors import InputError
 from fmjax.fitted.model import Fitted, task_of
 from fmjax.models import registry
 from fmjax.objectives import Objective
-from fmjax.training.solver_table import Solver, choose_solver, takes
+from fmjax.training.solver_table import SOLVERS, Solver, choose_solver, takes
 from fmjax.user_code import UserCode
 
 _OF_NAMED_OPTIMIZERS = ("learning_rate", "schedule", "clip", "l1")
@@ -76,6 +76,27 @@ def choose_method(
     else:
         _check_start(start, config, solver, objective)
     return Method(config, solver, code, objective, start)
+
+
+def idle_settings(config: Config) -> set[str]:
+    """The keys that this config's model, loss, optimiser or solver does not take."""
+    model, train = config.model, config.train
+    idle = set() if train.optimizer == "ftrl" else {"l1"}
+    idle |= set() if train.early_stopping else {"patience"}
+    idle |= set(_OF_NAMED_OPTIMIZERS if train.optimizer == registry.CUSTOM else ())
+    if model.name in registry.MODELS:
+        own = objectives.keywords(registry.MODELS[model.name], 0)
+        idle |= {f"options.{key}" for key in model.options or () if key not in own}
+        idle |= set(registry.OWN_KEYS) - set(registry.settings_of(model.name))
+    if train.loss in objectives.OBJECTIVES:
+        own = objectives.keywords(objectives.OBJECTIVES[train.loss].function, 2)
+        idle |= {f"loss_options.{key}" for key in train.loss_options or () if key not in own}
+    if train.solver in SOLVERS and config.data.task != "ranking":
+        idle |= {key for key in TABLE_OF if not takes(SOLVERS[train.solver], key)} - {
+            "name",
+            "loss",
+        }
+    return idle
 
 
 def _check_model(config: Config, code: UserCode) -> None:

@@ -89,6 +89,14 @@ def test_a_released_run_ends_as_it_would_have(command, folder):
     assert not Path(folder, "checkpoints").exists()
 
 
+def test_a_released_run_resumes_without_a_setting_that_had_no_effect(command):
+    shutil.copytree(STORED / "0.2.0", ".", dirs_exist_ok=True)
+    config = Path("finished/config.toml")
+    assert "order = 3" in config.read_text()
+    config.write_text(config.read_text().replace("order = 3", "order = 4"))
+    assert "kept epoch 6" in command(LINE, "--out", "finished", "--resume")
+
+
 def test_a_released_sweep_resumes_with_its_trials(command):
     shutil.copytree(STORED / "0.2.0", ".", dirs_exist_ok=True)
     marker = Path("sweep/sweep.toml")
