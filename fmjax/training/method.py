@@ -13,6 +13,8 @@ from fmjax.training.solver_table import SOLVERS, Solver, choose_solver, takes
 from fmjax.user_code import UserCode
 
 _OF_NAMED_OPTIMIZERS = ("learning_rate", "schedule", "clip", "l1")
+# A classifier may change among these, as its scores keep their meaning.
+_LOSSES_OF_LOGITS = {"logistic", "hinge", "softmax", registry.CUSTOM}
 
 
 class Method(NamedTuple):
@@ -67,60 +69,51 @@ def choose_method(
         objective = objective.with_options(settings.loss_options)
     elif settings.loss_options:
         raise InputError("train.loss_options needs a train.loss that has settings")
-    _check_optimizer(config, code)
+    if settings.optimizer == registry.CUSTOM and code.optimizer is None:
+        raise InputError("the optimizer is your own, and is not saved; pass it as optimizer=")
     _check_metrics(config)
-    if start is None and not settings.early_stopping and "patience" in changed(config):
-        raise InputError("train.patience does not apply without train.early_stopping")
-    if start is None:
-        _check_model(config, code)
-    else:
+    inherited = changed(start.config) if start else {}  # release 0.2.0 stored idle keys
+    given, reasons = changed(config), _reasons_to_refuse(config)
+    for key in [key for key in reasons if key in given and given[key] != inherited.get(key)]:
+        raise InputError(f"{TABLE_OF[key]}.{key} {reasons[key]}")
+    if start is not None:
         _check_start(start, config, solver, objective)
     return Method(config, solver, code, objective, start)
 
 
 def idle_settings(config: Config) -> set[str]:
     """The keys that this config's model, loss, optimiser or solver does not take."""
-    model, train = config.model, config.train
-    idle = set() if train.optimizer == "ftrl" else {"l1"}
-    idle |= set() if train.early_stopping else {"patience"}
-    idle |= set(_OF_NAMED_OPTIMIZERS if train.optimizer == registry.CUSTOM else ())
+    model, train, idle = config.model, config.train, set(_reasons_to_refuse(config))
     if model.name in registry.MODELS:
-        own = objectives.keywords(registry.MODELS[model.name], 0)
+        own = registry.settings_of(model.name)
         idle |= {f"options.{key}" for key in model.options or () if key not in own}
-        idle |= set(registry.OWN_KEYS) - set(registry.settings_of(model.name))
     if train.loss in objectives.OBJECTIVES:
         own = objectives.keywords(objectives.OBJECTIVES[train.loss].function, 2)
         idle |= {f"loss_options.{key}" for key in train.loss_options or () if key not in own}
     if train.solver in SOLVERS and config.data.task != "ranking":
-        idle |= {key for key in TABLE_OF if not takes(SOLVERS[train.solver], key)} - {
-            "name",
-            "loss",
-        }
+        others = TABLE_OF.keys() - {"name", "loss"}  # to drop these would change the method
+        idle |= {key for key in others if not takes(SOLVERS[train.solver], key)}
     return idle
 
 
-def _check_model(config: Config, code: UserCode) -> None:
-    name = config.model.name
-    unused = set(registry.OWN_KEYS) - set(registry.settings_of(name))
-    if code.model is not None:  # its own `init` draws the factors
-        unused |= {"initializer", "init_scale"} | (
-            {"options"} if name == registry.CUSTOM else set()
-        )
-    for key in unused & changed(config).keys():
-        raise InputError(f"model.{key} does not apply to the model {name}")
-    if config.model.initializer == "xavier" and "init_scale" in changed(config):
-        raise InputError("model.init_scale does not apply to xavier, which has a scale of its own")
-
-
-def _check_optimizer(config: Config, code: UserCode) -> None:
-    settings = config.train
-    if settings.optimizer == registry.CUSTOM:
-        if code.optimizer is None:
-            raise InputError("the optimizer is your own, and is not saved; pass it as optimizer=")
-        for key in changed(config).keys() & set(_OF_NAMED_OPTIMIZERS):
-            raise InputError(f"train.{key} does not apply to an optimizer of your own")
-    if settings.l1 and settings.optimizer != "ftrl":
-        raise InputError("train.l1 needs train.optimizer = 'ftrl'")
+def _reasons_to_refuse(config: Config) -> dict[str, str]:
+    """Each key that the config's other settings leave without effect, and how to say so."""
+    model, train = config.model, config.train
+    unused = set(registry.OWN_KEYS) - set(registry.settings_of(model.name))
+    if model.name not in registry.BUILT_IN:  # its own `init` draws the factors
+        unused |= {"initializer", "init_scale"}
+    if model.name == registry.CUSTOM:
+        unused.add("options")
+    reasons = dict.fromkeys(sorted(unused), f"does not apply to the model {model.name}")
+    if model.initializer == "xavier":
+        reasons["init_scale"] = "does not apply to xavier, which has a scale of its own"
+    if not train.early_stopping:
+        reasons["patience"] = "does not apply without train.early_stopping"
+    if train.optimizer != "ftrl":
+        reasons["l1"] = "needs train.optimizer = 'ftrl'"
+    if train.optimizer == registry.CUSTOM:
+        reasons |= dict.fromkeys(_OF_NAMED_OPTIMIZERS, "does not apply to an optimizer of your own")
+    return reasons
 
 
 def _check_metrics(config: Config) -> None:
@@ -139,13 +132,7 @@ def _check_start(
         raise InputError("a ranker cannot go on training; fit it again, or fold in new users")
     default = objectives.DEFAULT_LOSS[start.target.task]
     then, now = (c.train.loss or default for c in (start.config, config))
-    takes_logits = {
-        "logistic",
-        "hinge",
-        "softmax",
-        registry.CUSTOM,
-    }  # so the scores keep their meaning
-    if then != now and not (start.target.classes and {then, now} <= takes_logits):
+    if then != now and not (start.target.classes and {then, now} <= _LOSSES_OF_LOGITS):
         raise InputError(f"the model was trained with the loss {then}, and cannot go on with {now}")
     if (config.train.loss_options or {}) != (start.config.train.loss_options or {}):
         raise InputError("the model cannot go on with other train.loss_options than it had")
