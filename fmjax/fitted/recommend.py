@@ -178,11 +178,11 @@ class Recommender(Towers):
     @cached_property
     def seen(self) -> Lists:
         """For each user's local id, the positions of their items in the catalogue."""
-        return pair_lists(*self.history()[:2], self._user_part.size, len(self.items))
+        shape = self._user_part.size, len(self.items)
+        return pair_lists(*self.history()[:2], *shape)
 
     def history(self) -> Choices:
         """For each pair that training met: the user's local id, the item's position, the weight."""
-        self._user_part  # noqa: B018  (it says best why a column of numbers has no record)
         known = self._model.record.catalogue
         if known is None or {known.user, known.item} != {self.user, self.item}:
             raise InputError(
