@@ -66,7 +66,12 @@ class CategoryFitter:
             self.counts = counts
         if not (rows.text or self.part.part or self.part.delimiter):
             values = rows.column.distinct().values
-            self._types |= {kind.__name__ for kind in set(map(type, values))} - _MISSING_TYPES
+            types = {kind.__name__ for kind in set(map(type, values))} - _MISSING_TYPES
+            if types - {"float"} == {"int", "str"} and not any(
+                INTEGER.fullmatch(value) for value in values if isinstance(value, str)
+            ):  # a token then tells which of the two it was
+                types = types - {"int", "str"} | {"int or str"}
+            self._types |= types
 
     def parts(self, binned: bool) -> list[Part]:
         config, part = self._config, self.part

@@ -36,6 +36,7 @@ FROM_TOKEN: dict[str, Callable[[str], Any]] = {
     "Decimal": Decimal,
     "UUID": UUID,
     "bytes": str.encode,
+    "int or str": lambda text: int(text) if INTEGER.fullmatch(text) else text,
 }
 
 

@@ -68,7 +68,15 @@ def test_user_and_item_are_never_taken_by_position(rng):
     assert set(top["first"]) == set(LOG.item) - set(LOG.item[LOG.user == "n1"])
 
 
-@pytest.mark.parametrize("kind", [lambda n: n / 2, int, lambda n: datetime.date(2020, 1, n + 1)])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        lambda n: n / 2,
+        int,
+        lambda n: datetime.date(2020, 1, n + 1),
+        lambda n: n if n % 7 else f"sku{n}",
+    ],
+)
 def test_ids_come_back_in_their_type(kind):
     items = [kind(int(name[1:])) for name in LOG.item]
     top = fmjax.FMRanker(rank=2).fit(LOG.assign(item=items)).recommend("n1", 3)
