@@ -41,7 +41,7 @@ def analyse(optimizer: optax.GradientTransformation, tables: Tree, params: Tree)
     try:
         state = jax.eval_shape(optimizer.init, shapes)
         closed = jax.make_jaxpr(lambda g, s, p: optimizer.update(g, s, p))(shapes, state, shapes)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, IndexError):
         return Analysis(None, "the optimizer depends on the size of the tables")
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _ACCUMULATING))
     if any(isinstance(node, _ACCUMULATING) for node in nodes):

@@ -236,6 +236,12 @@ class Sgd:
             raise InputError(
                 f"the optimizer may use only gradients and parameters: {error}"
             ) from None
+        except IndexError as error:  # optax.sm3, for one, takes no scalars
+            shapes = ", ".join(str(list(leaf.shape)) for leaf in jax.tree.leaves(grads))
+            raise InputError(
+                f"the optimizer fails on parameters of the shapes {shapes} ({error}); "
+                "optax.partition can give the scalar bias another one"
+            ) from None
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state)
 
     def loss_and_dloss(self, scores: Array, y: Array, weight: Array) -> tuple[Array, Array]:

@@ -109,6 +109,12 @@ def test_an_optimizer_that_couples_rows_gets_dense_updates_and_says_so(rng):
             fmjax.train(params, rows, y, task="binary", optimizer=coupled, updates="rows")
 
 
+def test_an_optimizer_that_takes_no_scalar_is_refused_with_a_remedy(rng):
+    params, rows, y, _ = problem(rng, field_rows(rng, 32))
+    with pytest.raises(fmjax.InputError, match=r"shapes \[\].*optax.partition"):
+        fmjax.train(params, rows, y, task="binary", optimizer=optax.sm3(0.1))
+
+
 def test_the_public_solver_is_pure_and_takes_any_loss(rng):
     params, rows, y, _ = problem(rng, field_rows(rng, 16))
     init, step = fmjax.optax_solver(optax.sgd(0.01), optax.huber_loss)
