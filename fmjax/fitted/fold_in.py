@@ -151,7 +151,21 @@ def _by_descent(
         pull = penalty * (theta - centre)
         return weight @ losses + pull @ (theta - centre) / 2, gradient + pull
 
+    def solve(mine: _Evidence) -> np.ndarray:
+        """In coordinates where the objective is nearly round, so that a few steps are enough."""
+        design = np.column_stack([np.ones(len(mine.y)), mine.others])
+        if model.target.task == "ranking":
+            design = np.pad(items[1][mine.y], [(0, 0), (1, 0)])
+        curvature = 1.0 if model.target.task == "regression" else 0.25
+        hessian = curvature * (design.T * mine.weight) @ design + np.diag(penalty)
+        basis = np.linalg.inv(np.linalg.cholesky(hessian))
+
+        def whitened(z: np.ndarray) -> tuple[float, np.ndarray]:
+            value, gradient = objective(centre + z @ basis, mine)
+            return value, basis @ gradient
+
+        return centre + minimize(whitened, np.zeros(len(centre)), (), "L-BFGS-B", True).x @ basis
+
     order, ends = np.argsort(found.users, kind="stable"), np.cumsum(np.bincount(found.users))
     each = (_Evidence._make(a[rows] for a in found) for rows in np.split(order, ends)[:-1])
-    rows = [minimize(objective, centre.astype(float), (mine,), "L-BFGS-B", True).x for mine in each]
-    return np.reshape(rows, (-1, len(centre)))
+    return np.reshape(list(map(solve, each)), (-1, len(centre)))
