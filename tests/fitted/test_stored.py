@@ -157,6 +157,10 @@ def test_an_impossible_value_is_refused_on_loading(keys, value, tmp_path):
         fmjax.load(forge(tensors, record, tmp_path / "forged"))
 
 
+# The parts of a record that scores depend on. A change to any other must leave them as they were.
+SCORING = "config encoder target params posterior link clip normalized headerless catalogue".split()
+
+
 def places(node):
     for key in node if isinstance(node, dict) else range(min(len(node), 3)):
         yield node, key
@@ -166,9 +170,10 @@ def places(node):
 
 @settings(max_examples=max(300, settings().max_examples))
 @given(st.sampled_from(MODELS), st.integers(0, 2**32 - 1))
-def test_a_forged_file_is_refused_or_works(tmp_path_factory, path, seed):
+def test_a_forged_file_is_refused_or_scores_as_its_arrays_say(tmp_path_factory, path, seed):
     rng, tensors = np.random.default_rng(seed), load_file(path)
     record = json.loads(tensors.pop(storage.RECORD).tobytes())
+    scoring = json.dumps({key: record.get(key) for key in SCORING})
     if seed % 3:
         options = [p for part in record.values() if isinstance(part, dict) for p in places(part)]
         node, key = [*options, *((record, key) for key in record)][
@@ -190,6 +195,11 @@ def test_a_forged_file_is_refused_or_works(tmp_path_factory, path, seed):
     forged = forge(tensors, record, tmp_path_factory.getbasetemp() / "forged")
     try:
         with np.errstate(all="ignore"):
-            assert len(use(fmjax.load(forged), path.parent, path.stem)["scores"]) == 6
+            scores = use(fmjax.load(forged), path.parent, path.stem)["scores"]
     except fmjax.InputError as error:
         assert "\n" not in str(error)
+        return
+    assert len(scores) == 6
+    if seed % 3 and scoring == json.dumps({key: record.get(key) for key in SCORING}):
+        whole = use(fmjax.load(path), path.parent, path.stem)["scores"]
+        np.testing.assert_allclose(scores, whole, 1e-4, 1e-4)

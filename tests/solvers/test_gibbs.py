@@ -240,6 +240,7 @@ def test_implicit_sets_train_as_blocks_and_predict_alike_either_way(command):
     model, frame = fmjax.load("run"), pd.read_csv("train.csv")
     assert isinstance(model.encoded(frame).x, Blocked)
     np.testing.assert_allclose(model.predict(frame)[:50], model.predict(frame[:50]), 1e-5)
+    assert np.corrcoef(model.predict(frame), frame.rating)[0, 1] > 0.8
     assert "chain 1" in Path("run/report.html").read_text()
 
 
@@ -247,10 +248,13 @@ def test_a_group_file_sets_the_priors(command):
     Path("train.libfm").write_text("1 0:1 2:1\n3 1:1\n2 1:1 2:1\n" * 9)
     Path("short").write_text("0\n0\n")
     Path("groups").write_text("0\n0\n1\n")
+    Path("one").write_text("7\n7\n7\n")
     assert "2 of the 3" in command("fit train.libfm solver=gibbs groups=short", fails=True)
-    for out, more in [("a", []), ("b", ["groups=groups"])]:
-        command("fit train.libfm solver=gibbs epochs=5 --out", out, *more)
-    assert command("predict a train.libfm") != command("predict b train.libfm")
+    for out, more in [("a", []), ("b", ["groups=groups"]), ("c", ["groups=one"])]:
+        command("fit train.libfm solver=gibbs epochs=60 --out", out, *more)
+    none, two, one = (command("predict", run, "train.libfm") for run in "abc")
+    assert none == one != two
+    np.testing.assert_allclose(fmjax.load("b").predict("train.libfm")[:3], [1, 3, 2], atol=0.5)
 
 
 def test_r_hat_tells_chains_apart(rng):
