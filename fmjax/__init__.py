@@ -26,6 +26,7 @@ _HOMES = {
     "executors.sweeps": "sweep_data",
     "blocks": "Block Blocked",
     "solvers.ftrl": "ftrl",
+    "solvers.adagrad": "rowwise_adagrad",
     "executors.scoring": "Scorer",
     "io.bundled": "load_dataset",
     "fitted.model": "Fitted",

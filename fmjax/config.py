@@ -120,7 +120,9 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     seed: Natural = 0
     start: str | None = None
 
-    optimizer: Literal["adagrad", "adam", "rmsprop", "sgd", "ftrl", "custom"] = "adagrad"
+    optimizer: Literal["adagrad", "rowwise_adagrad", "adam", "rmsprop", "sgd", "ftrl", "custom"] = (
+        "adagrad"
+    )
     learning_rate: Positive | None = None
     schedule: Literal["constant", "linear", "cosine", "exponential"] | None = None
     clip: Positive | None = None

@@ -35,7 +35,7 @@ def _train(
     import optax
 
     built = fmjax.get_model(model, hidden=[16, 16])  # the network of torchfm's examples
-    transformation = {"adagrad": optax.adagrad(0.03), "adam": optax.adam(0.001)}[optimizer]
+    transformation = (getattr(fmjax, optimizer, None) or getattr(optax, optimizer))(0.03)
     options = {"optimizer": transformation, "l2": 100.0, "task": "binary", "model": built} | options
     return fmjax.train(
         built.init(jax.random.key(0), x.features, x.ids.shape[-1], rank), x, y, **options

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from fmjax.solvers.adagrad import rowwise_adagrad
 from fmjax.solvers.ftrl import ftrl
 
 # name → (default rate, (rate, l1) → the transformation). Gradients are sums over the batch.
 OPTIMIZERS: dict[str, tuple[float, Callable[..., optax.GradientTransformation]]] = {
     "adagrad": (0.15, lambda rate, l1: optax.adagrad(rate)),
+    "rowwise_adagrad": (0.15, lambda rate, l1: rowwise_adagrad(rate)),
     "adam": (0.005, lambda rate, l1: optax.adam(rate)),
     "rmsprop": (0.005, lambda rate, l1: optax.rmsprop(rate)),
     "sgd": (0.002, lambda rate, l1: optax.sgd(rate)),

@@ -19,6 +19,8 @@ _ELEMENTWISE = frozenset(
     stop_gradient sub tanh xor""".split()
 )
 _CALLS = frozenset(["jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "cond"])
+# These stay within a row, if the rows' axis comes first in both their input and their output.
+_WITHIN_ROWS = frozenset(["reduce_sum", "reduce_max", "reduce_min", "reshape", "squeeze"])
 # These hold gradients back for a later step, whose batch has other rows.
 _ACCUMULATING = (optax.MultiStepsState, optax.ApplyEvery)
 
@@ -52,7 +54,7 @@ def analyse(optimizer: optax.GradientTransformation, tables: Tree, params: Tree)
 
 
 def _coupling(jaxpr: Any) -> str | None:
-    """The first primitive that treats the rows' axis other than elementwise."""
+    """The first primitive that treats the rows' axis other than row by row."""
     for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
         name, p = equation.primitive.name, equation.params
         shapes = [getattr(v.aval, "shape", ()) for v in (*equation.invars, *equation.outvars)]
@@ -62,6 +64,8 @@ def _coupling(jaxpr: Any) -> str | None:
             for inner in p.get("branches") or [p.get("jaxpr") or p["call_jaxpr"]]:
                 if found := _coupling(inner):
                     return found
+        elif name in _WITHIN_ROWS and all(shape[:1] == (ROWS,) for shape in shapes):
+            continue
         elif name != "broadcast_in_dim" or any(ROWS in shape[1:] for shape in shapes):
             return name
     return None
