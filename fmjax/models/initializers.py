@@ -1,6 +1,7 @@
 """How a model's parameters start."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,12 +25,16 @@ class FactorInit(NamedTuple):
 
     def factors(self, key: Array, shape: tuple[int, ...]) -> Any:
         if not self.on_host or self.initializer != "normal":
-            flat = shape[0], math.prod(shape[1:])
-            return init_factors(key, flat, self.initializer, self.scale).reshape(shape)
+            return _drawn(key, shape, self.initializer, self.scale)
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
         v = rng.standard_normal(shape, np.float32)
         v *= self.scale
         return v
+
+
+@partial(jax.jit, static_argnums=(1, 2))  # so that no step in between makes a copy of the table
+def _drawn(key: Array, shape: tuple[int, ...], initializer: Initializer, scale: float) -> Array:
+    return init_factors(key, (shape[0], math.prod(shape[1:])), initializer, scale).reshape(shape)
 
 
 def linear_init(features: int) -> dict[str, Any]:
