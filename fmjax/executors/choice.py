@@ -23,8 +23,11 @@ ACCELERATED_WORK = 200_000_000
 class Trainer(Protocol):
     """A solver's state, and the way to step it."""
 
-    def run(self, data: Dataset, order: np.ndarray, /) -> np.ndarray:
-        """Take a step on each batch of the rows `order`, and return the loss of each."""
+    def run(self, data: Dataset, order: np.ndarray, batches: Any = None, /) -> np.ndarray:
+        """Take a step on each batch of the rows `order`, and return the loss of each.
+
+        With the numbers `batches`, on only those, in that sequence. A short batch comes last.
+        """
 
     def score(self, x: Any, /) -> np.ndarray:
         """Score checked rows with the current parameters."""

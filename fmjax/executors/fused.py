@@ -137,19 +137,19 @@ class FusedTrainer:
         if state.opt_state is None:
             state = state._replace(opt_state=sgd.initial_on_host(state.params, by_row.opt_state))
         shared, rows = split(by_row, state._replace(owner=np.int32(0)))
-        self._step = FusedStep(f, kernels, shared, one_row(rows), data.x, batch_size, threads)
-        self._step.set_data(*data)
+        self._step = FusedStep(shared, f, kernels, one_row(rows), data.x, batch_size, threads)
+        self._step.set_data(data)
         self.threads, self._by_row, self._data = self._step.threads, by_row, data
         self.load(state)
         first = jax.tree.map(lambda copies: copies[0, ...], self._step.shared)
         self._live: State = join(by_row, first, self._step.rows)
         self.score = fused_scorer(self._model, self._live.params, threads)
 
-    def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:
+    def run(self, data: Dataset, order: np.ndarray, batches: Any = None) -> np.ndarray:
         if data is not self._data:
             self._data = data
-            self._step.set_data(*data)
-        return self._step.run(order)
+            self._step.set_data(data)
+        return self._step.run(order, batches)
 
     def export(self) -> State:
         owner = np.zeros(self._model.features(self._live.params), np.int32)
@@ -170,9 +170,10 @@ class FusedTrainer:
         jax.tree.map(np.copyto, self._live.penalty, penalty)
 
     def state(self) -> State:
-        """Only the parameters are copied: the rest stays as views of the buffers, now idle."""
-        owner = np.zeros(self._model.features(self._live.params), np.int32)
-        return self._live._replace(params=self.params(), owner=owner)
+        shared, rows = split(self._by_row, self._live)
+        state = join(self._by_row, jax.tree.map(np.array, shared), self._step.release(rows))
+        owner = np.zeros(self._model.features(state.params), np.int32)
+        return state._replace(params=jax.device_put(state.params, may_alias=True), owner=owner)
 
     def snapshot(self, features: np.ndarray) -> Callable[[], None]:
         return self._step.snapshot(features)

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fmjax.arrays import bucket, pad
 from fmjax.errors import InputError
-from fmjax.executors.xla import STEPS, in_batches, repeat, xla_scores
+from fmjax.executors.xla import STEPS, in_batches, repeat, rows_of, xla_scores
 from fmjax.models.interface import Model, Tree, map_marked
 from fmjax.rows import Batch, Dataset, Rows
 from fmjax.solvers.sgd import Exchange, Sgd, State
@@ -106,10 +106,11 @@ class MeshTrainer:
         self.steps = jax.jit(steps, donate_argnums=0)
         self._gather = jax.jit(mapped(gather, in_specs=(specs.params, whole), out_specs=whole))
 
-    def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:
+    def run(self, data: Dataset, order: np.ndarray, batches: Any = None) -> np.ndarray:
         """`order` is that of all hosts, or [steps, rows] of this host's own, padded with −1."""
         hosts, host = jax.process_count(), jax.process_index()
         if order.ndim == 1:
+            order = rows_of(order, batches, self._batch_size)
             order = _filled(in_batches(order, self._batch_size), self._count)
             order = np.split(order, hosts, 1)[host]
         order = _filled(order, self._count // hosts)
@@ -119,8 +120,8 @@ class MeshTrainer:
         for first in range(0, len(order), STEPS):
             rows = order[first : first + STEPS]
             local = jax.tree.map(partial(pad, rows=STEPS), _batches(data, rows, width))
-            batches = jax.tree.map(partial(jax.make_array_from_process_local_data, sharding), local)
-            self._state, loss = self.steps(self._state, batches, np.int32(len(rows)))
+            placed = jax.tree.map(partial(jax.make_array_from_process_local_data, sharding), local)
+            self._state, loss = self.steps(self._state, placed, np.int32(len(rows)))
             losses.append((loss, len(rows)))
             if len(losses) > 2:  # keeps the host a little ahead, and no further
                 losses[-3][0].block_until_ready()

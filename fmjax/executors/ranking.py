@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from fmjax.arrays import pad
-from fmjax.executors.xla import STEPS, XlaTrainer, in_batches, repeat
+from fmjax.executors.xla import STEPS, XlaTrainer, in_batches, repeat, rows_of
 from fmjax.rows import Batch, Dataset, Rows
 from fmjax.solvers.ranking import RankingSgd
 from fmjax.solvers.sgd import State
@@ -38,7 +38,8 @@ class RankingTrainer(XlaTrainer):
         shift = -np.log(count * chances / chances.sum()) * (corrects and not self._all)
         self._items = jax.device_put((*items.padded(), shift.astype(np.float32)))
 
-    def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:
+    def run(self, data: Dataset, order: np.ndarray, batches: Any = None) -> np.ndarray:
+        order = rows_of(order, batches, self._batch_size)
         if data is not self._source:
             self._source = data
             self._data = jax.device_put((*data.x.padded(), data.y, data.weights))

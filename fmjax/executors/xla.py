@@ -50,7 +50,8 @@ class XlaTrainer:
         self._data = jax.device_put((*arrays, y, weight))
         self._uploads += 1
 
-    def run(self, data: Dataset, order: np.ndarray) -> np.ndarray:
+    def run(self, data: Dataset, order: np.ndarray, batches: Any = None) -> np.ndarray:
+        order = rows_of(order, batches, self._batch_size)
         if data is not self._source:
             self._upload(data)
         losses = []
@@ -114,6 +115,13 @@ _gather = jax.jit(Model.gather, static_argnums=0)
 def in_batches(order: np.ndarray, size: int) -> np.ndarray:
     """[steps, size] row numbers, with the last batch filled with −1."""
     return pad(order, len(order) + -len(order) % size, -1).reshape(-1, size)
+
+
+def rows_of(order: np.ndarray, batches: np.ndarray | None, size: int) -> np.ndarray:
+    """The rows of the numbered batches of `order`, end to end; by default of all."""
+    if batches is None:
+        return order
+    return np.concatenate([order[first : first + size] for first in batches * size])
 
 
 def repeat(

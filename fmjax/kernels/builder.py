@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from functools import partialmethod
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -82,6 +82,12 @@ class Column:
     def address(self, index: Int | int, offset: int = 0) -> Any:
         at = Int(self.b, index) * self.stride + offset
         return self.b.gep(self.base, [at.value], source_etype=I8)
+
+    def starting_at(self, index: Int) -> Self:
+        """The column from this row on."""
+        view = copy(self)
+        view.base = self.address(index)
+        return view
 
     def prefetch(self, index: Int | int, locality: int = 3) -> None:
         """Ask for a row, into the first cache (locality 3) or the second (2). It cannot fault."""
@@ -233,6 +239,16 @@ class Kernel:
 
         return jax.tree.map(one, totals, xs, *([] if scales is None else [scales]))
 
+    def is_nonzero(self, x: Vector) -> Int:
+        """Of a float scalar."""
+        differs = self.b.fcmp_unordered("!=", x.value, x.value.type(None))
+        return Int(self.b, self.b.zext(self.b.bitcast(differs, vectors.I1), I64))
+
+    def one_if(self, condition: Int) -> Vector:
+        """1.0 or 0.0."""
+        one, zero = (vectors.constant(np.float32(x)) for x in (1, 0))
+        return Vector(self.b.select(condition.flag, one.value, zero.value), (), one.dtype)
+
     def copy(self, target: Column, at: Int, source: Column, first: Int, count: Int) -> None:
         ends = target.address(at), source.address(first)
         size = (count * source.bytes).value
@@ -247,14 +263,13 @@ class Kernel:
             yield i
             counter.set(i + step)
 
-    def unrolled(self, start: Int, stop: Int, times: int, body: Callable[[Int], None]) -> None:
-        """`for i in range(start, stop): body(i)`, with `times` calls in each turn."""
-        whole = start + (stop - start) // times * times
-        with self.loop(start, whole, times) as i:
-            for offset in range(times):
-                body(i + offset)
-        if times > 1:
-            self.unrolled(whole, stop, 1, body)
+    def each(self, start: Int | int, stop: Int | int) -> Iterator[Any]:
+        """For a Python `for` over `range(start, stop)`: unrolled if both are known, else a loop."""
+        if isinstance(start, int) and isinstance(stop, int):
+            yield from range(start, stop)
+        else:
+            with self.loop(start, stop) as i:
+                yield i
 
     @contextmanager
     def repeat(self, condition: Callable[[], Int]) -> Iterator[None]:
@@ -271,6 +286,10 @@ class Kernel:
     def when(self, condition: Int) -> Any:
         """`if condition`, as a context manager."""
         return self.b.if_then(condition.flag)
+
+    def either(self, condition: Int) -> Any:
+        """`if condition … else …`: a context manager that gives one for each branch."""
+        return self.b.if_else(condition.flag)
 
     def leave(self) -> None:
         """`return`."""

@@ -6,14 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from fmjax.arrays import aligned
+from fmjax.arrays import aligned, aligned_copy
 from fmjax.errors import Unsupported
-from fmjax.kernels.builder import Int, Kernel, Tree
+from fmjax.kernels.builder import LINE, Int, Kernel, Tree
 from fmjax.kernels.vectors import lanes, vector_type
 from fmjax.rows import Rows
 
+MOVED_BYTES = 2**17  # at a time; NumPy buffers a copy between arrays that overlap
 MAX_PARTS = 16
 ENTRIES_PER_PART = 3  # of a row, at least; or exchanging the sums costs more than making them
+RAGGED_ENTRIES_PER_PART = 8  # the end of a part of varying length is a mispredicted branch
 UPDATE_COST = 12  # of one distinct feature in a batch, in entries
 
 
@@ -39,6 +41,22 @@ def interleave(rows: int, like: Tree) -> tuple[Tree, np.ndarray]:
     return jax.tree.unflatten(structure, views), block
 
 
+def unpacked(tables: Tree, block: np.ndarray) -> Tree:
+    """Contiguous copies of views from `interleave`, whose block is given up.
+
+    A table that is most of the block is moved to its front, so it is never held twice.
+    """
+    leaves, structure = jax.tree.flatten(tables)
+    copies = [None if 2 * a.nbytes > block.nbytes else aligned_copy(a) for a in leaves]
+    for at, table in enumerate(leaves):
+        if copies[at] is None:
+            copies[at] = front = block.ravel()[: table.size].view(table.dtype).reshape(table.shape)
+            step = MOVED_BYTES // table[0].nbytes
+            for first in range(0, len(table), step):
+                front[first : first + step] = table[first : first + step]
+    return jax.tree.unflatten(structure, copies)
+
+
 def records(rows: int, like: Tree) -> Tree:
     return interleave(rows, like)[0]
 
@@ -60,39 +78,31 @@ class Parts:
     Attributes:
         count: a power of two. It follows from the data alone, and the parts' sums are added as a
             binary tree, so the result does not depend on the number of threads.
-        width: the entries in each row, or 0 for ragged rows.
-        cuts: where the parts begin: [count + 1] columns, or [rows · count + 1] entries if ragged.
+        cuts: [count + 1], where the parts begin: columns, or feature ids for ragged rows.
     """
 
     count: int
-    width: int
     cuts: np.ndarray
 
 
-def whole(rows: Rows) -> Parts:
-    """Each row as one part."""
-    if rows.starts is not None:
-        return Parts(1, 0, rows.starts)
-    return Parts(1, rows.ids.shape[1], np.array([0, rows.ids.shape[1]], np.int64))
-
-
 def part_count(rows: Rows) -> int:
-    mean = rows.ids.size / len(rows)
-    return min(MAX_PARTS, 1 << max(int(mean / ENTRIES_PER_PART).bit_length() - 1, 0))
+    least = ENTRIES_PER_PART if rows.starts is None else RAGGED_ENTRIES_PER_PART
+    return min(MAX_PARTS, 1 << max(int(rows.ids.size / len(rows) / least).bit_length() - 1, 0))
 
 
 def balanced(rows: Rows, batch_size: int, count: int) -> Parts:
     """Parts of about equal work, judged from a batch spread over the rows."""
-    if count == 1:
-        return whole(rows)
+    end = rows.ids.shape[1] if rows.starts is None else rows.features
     sample = rows[:: max(1, len(rows) // batch_size)]
+    if count == 1 or not sample.ids.size:
+        return Parts(count, np.array([0] + [end] * count, np.int64))
     ids, occurrences = np.unique(sample.ids, return_counts=True)
     work = occurrences + UPDATE_COST
     if rows.starts is None:
         column = np.searchsorted(sample.ids.min(0), ids, "right") - 1
-        return Parts(count, rows.ids.shape[1], _halve(np.bincount(column, work), count))
-    limits = np.append(ids, rows.features)[_halve(work, count)[1:-1]]
-    return Parts(count, 0, _ragged_cuts(rows, limits))
+        return Parts(count, _halve(np.bincount(column, work), count))
+    limits = np.append(ids, end)[_halve(work, count)[1:-1]]
+    return Parts(count, np.array([0, *limits, end], np.int64))
 
 
 def _halve(work: np.ndarray, count: int) -> np.ndarray:
@@ -106,43 +116,32 @@ def _halve(work: np.ndarray, count: int) -> np.ndarray:
     return cuts
 
 
-def _ragged_cuts(rows: Rows, limits: np.ndarray) -> np.ndarray:
-    assert rows.starts is not None
-    count = len(limits) + 1
-    part_of = np.repeat(np.arange(count, dtype=np.int8), np.diff([0, *limits, rows.features]))
-    sizes = np.zeros(len(rows) * count + 1, np.int64)
-    for first in range(0, len(rows), 2**13):
-        starts = rows.starts[first : first + 2**13 + 1]
-        cell = np.repeat(np.arange(len(starts) - 1) * count, np.diff(starts))
-        cell += part_of[rows.ids[starts[0] : starts[-1]]]
-        found = np.bincount(cell)
-        sizes[first * count + 1 :][: len(found)] = found
-    return np.cumsum(sizes, out=sizes)
-
-
 class Entries:
-    """A kernel's view of rows and their parts."""
+    """A kernel's view of `Rows`."""
 
-    def __init__(self, k: Kernel, rows: Rows, parts: Parts) -> None:
-        given = self.arguments(rows, parts)
-        self.k, self.count, self.ragged = k, parts.count, rows.starts is not None
+    def __init__(self, k: Kernel, ragged: bool, valued: bool) -> None:
+        self.k, self.ragged = k, ragged
         self.width = k.integer("width")
-        self.cuts = k.integers("cuts", parts.cuts)
-        self.ids = k.integers("ids", given["ids"])
-        self.values = k.table("values", given["values"]).columns
+        self.starts = k.integers("starts", np.zeros(1, np.int64))
+        self.ids = k.integers("ids", np.zeros(1, np.int32))
+        self.values = k.table("values", np.zeros(1, np.float32) if valued else None).columns
 
     @staticmethod
-    def arguments(rows: Rows, parts: Parts) -> dict[str, Any]:
-        values = None if rows.values is None else rows.values.ravel()
-        return {"ids": rows.ids.ravel(), "values": values, "width": parts.width, "cuts": parts.cuts}
+    def arguments(rows: Rows) -> dict[str, Any]:
+        return {
+            "ids": rows.ids.ravel(),
+            "values": None if rows.values is None else rows.values.ravel(),
+            "width": rows.ids.shape[-1],
+            "starts": 0 if rows.starts is None else rows.starts,
+        }
 
-    def prefetch(self, row: Int) -> None:
-        with self.k.loop(self.start(row, 0), self.start(row, self.count) + 15, 16) as entry:
-            for column in jax.tree.leaves([self.ids, self.values]):
-                column.prefetch(entry)
-
-    def start(self, row: Int, part: Int | int) -> Int:
-        """The first entry of a part; part `count` is the end of the row."""
+    def span(self, row: Int) -> tuple[Int, Int]:
+        """A row's first entry, and the one after its last."""
         if self.ragged:
-            return self.cuts[row * self.count + part]
-        return row * self.width + self.cuts[part]
+            return self.starts[row], self.starts[row + 1]
+        return row * self.width, (row + 1) * self.width
+
+    def prefetch(self, start: Int, end: Int) -> None:
+        with self.k.loop(start, end + (LINE // 4 - 1), LINE // 4) as entry:
+            for column in jax.tree.leaves([self.ids, self.values]):
+                column.prefetch(entry.at_most(end - 1))

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from copy import copy
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fmjax.errors import InputError
-from fmjax.kernels.builder import LINE, Column, Int, Kernel, Variable
+from fmjax.kernels.builder import Column, Int, Kernel, Variable
 from fmjax.kernels.layout import Entries
 from fmjax.kernels.vectors import Vector
 from fmjax.rows import Rows, column_ranges
 
-UNROLL = 4
+GROUP = 4  # entries that meet each of the others together
 
 
 class PairArithmetic(NamedTuple):
@@ -21,6 +22,14 @@ class PairArithmetic(NamedTuple):
     table: Callable[[Any], Any]  # (a pytree like a row) → its leaf of [fields, …] blocks
     value: Callable[..., Any]  # (block, block) → terms, whose sum is the pair's score
     slope: Callable[..., Any]  # (block, block) → the gradient of that sum by the first
+
+
+class Entry(NamedTuple):
+    """One entry of a row, in a kernel. A `value` of None is 1."""
+
+    blocks: Column
+    field: Int
+    value: Vector | None
 
 
 def positional(rows: Rows) -> bool:
@@ -45,24 +54,28 @@ class PairLoops:
 
     @staticmethod
     def entry_fields(rows: Rows, count: int) -> np.ndarray | None:
-        """None if they are positional. `count` is the number of blocks in a row of the table."""
+        """None if each row has each of the table's `count` fields, in order."""
         fields = None if rows.fields is None or positional(rows) else rows.fields[rows.ids.ravel()]
         needed = rows.ids.shape[-1] if fields is None else fields.view(np.uint32).max(initial=0) + 1
         if needed > count:
             raise InputError(f"the rows have {needed} fields, and the model has {count}")
+        if fields is None and needed < count:
+            return np.tile(np.arange(needed, dtype=np.int32), len(rows))
         return fields
 
-    def prefetch(self, first: Int, end: Int, fields: tuple[Int, Int] | None = None) -> None:
-        """The blocks of some entries; only those for a range of `fields`, if they go by place."""
-        with self.k.loop(first, end) as entry:
-            feature = self.data.ids[entry]
-            if fields is None or self.fields is not None:
-                self.table.prefetch(feature, locality=2)
-            else:
-                row = blocks(self.table, feature)
-                step = max(LINE // row.bytes, 1)
-                with self.k.loop(fields[0], fields[1] + (step - 1), step) as field:
-                    row.prefetch(field, locality=2)
+    def entry(self, start: Int, at: Int) -> Entry:
+        """Entry `at` of the data, whose row begins at `start`."""
+        field = at - start if self.fields is None else self.fields[at]
+        value = self.data.values and self.data.values.load(at)
+        return Entry(blocks(self.table, self.data.ids[at]), field, value)
+
+    def group(self, start: Int, first: Int, end: Int) -> list[Entry]:
+        """The entries from `first` on. Past the row's end its last repeats, with the value 0."""
+        members = [self.entry(start, (first + j).at_most(end - 1)) for j in range(GROUP)]
+        return [
+            member._replace(value=self.k.apply(times, self.k.one_if(first + j < end), member.value))
+            for j, member in enumerate(members)
+        ]
 
     def score(self, row: Int, following: Int) -> Vector:
         """Σ_{i<j} xᵢxⱼ value(block of i for j's field, block of j for i's field).
@@ -70,64 +83,36 @@ class PairLoops:
         Meanwhile it prefetches the row `following`.
         """
         k = self.k
-        start, end = self.span(row)
-        next_start, next_end = self.span(following)
+        start, end = self.data.span(row)
+        next_start, next_end = self.data.span(following)
         zero = k.zeros(blocks(self.table, 0))
         total = Variable(k, zero)
-        with k.loop(start, end) as i:
-            ahead = i - start + next_start
-            self.prefetch(ahead, (ahead + 1).at_most(next_end))
-            own = blocks(self.table, self.data.ids[i])
-            field = self._field(start, i)
-            inner = Variable(k, zero)
-            with k.loop(i + 1, end) as j:
-                terms = k.apply(self.f.value, *self._pair(own, field, start, j))
-                inner.set(k.add(inner.get(), terms, self._value(j)))
-            total.set(k.add(total.get(), inner.get(), self._value(i)))
+
+        def terms(a: Entry, b: Entry) -> Vector:
+            return k.apply(self.f.value, a.blocks.load(b.field), b.blocks.load(a.field))
+
+        with k.loop(start, end, GROUP) as first:
+            ahead = first - start + next_start
+            with k.loop(ahead, (ahead + GROUP).at_most(next_end)) as at:
+                self.table.prefetch(self.data.ids[at], locality=2)
+            group = self.group(start, first, end)
+            sums = [Variable(k, zero) for _ in group]
+            with k.loop(start, first) as at:
+                other = self.entry(start, at)
+                for member, own in zip(group, sums, strict=True):
+                    own.set(k.add(own.get(), terms(member, other), other.value))
+            for i, j in combinations(range(GROUP), 2):
+                sums[j].set(k.add(sums[j].get(), terms(group[j], group[i]), group[i].value))
+            for member, own in zip(group, sums, strict=True):
+                total.set(k.add(total.get(), own.get(), member.value))
         return k.apply(_sum, total.get())
 
-    def add_gradient(self, row: Int, i: Int, slope: Vector, gradient: Column) -> None:
-        """Add the gradient of entry i's blocks, times the loss's `slope`, to the blocks given."""
-        k = self.k
-        start, end = self.span(row)
-        own = blocks(self.table, self.data.ids[i])
-        field = self._field(start, i)
-        outer = k.apply(_times, slope, self._value(i))
 
-        def add(j: Int) -> None:
-            at = self._field(start, j)
-            scale = k.apply(_times, outer, self._value(j))
-            change = k.apply(self.f.slope, *self._pair(own, field, start, j))
-            gradient.store(at, k.add(gradient.load(at), change, scale))
-
-        # A loop of one length is predicted best, so i meets itself too, and that is then undone.
-        before = gradient.load(field)
-        if self.fields is None:
-            k.unrolled(start, end, UNROLL, add)
-            gradient.store(field, before)
-        else:
-            k.unrolled(start, i, 1, add)
-            k.unrolled(i + 1, end, 1, add)
-
-    def _pair(self, own: Column, field: Int, start: Int, j: Int) -> tuple[Vector, Vector]:
-        return own.load(self._field(start, j)), blocks(self.table, self.data.ids[j]).load(field)
-
-    def span(self, row: Int) -> tuple[Int, Int]:
-        return self.data.start(row, 0), self.data.start(row, self.data.count)
-
-    def _field(self, start: Int, entry: Int) -> Int:
-        return entry - start if self.fields is None else self.fields[entry]
-
-    def _value(self, entry: Int) -> Vector | None:
-        return None if self.data.values is None else self.data.values.load(entry)
-
-
-def blocks(table: Column, row: Int | int, count: int | None = None) -> Column:
-    """One row of a table, as a column of its blocks, or of `count` of them at a time."""
+def blocks(table: Column, row: Int | int) -> Column:
+    """One row of a table, as a column of its blocks."""
     view = copy(table)
-    view.base, view.padded = table.address(row), False
-    view.shape = table.shape[1:] if count is None else (count, *table.shape[1:])
-    view.bytes = view.stride = table.bytes // table.shape[0] * (count or 1)
+    view.base, view.padded, view.shape = table.address(row), False, table.shape[1:]
+    view.bytes = view.stride = table.bytes // table.shape[0]
     return view
 
 
@@ -135,5 +120,6 @@ def _sum(terms: Any) -> Any:
     return terms.sum()
 
 
-def _times(a: Any, b: Any) -> Any:
+def times(a: Any, b: Any) -> Any:
+    """a · b, where a `b` of None is 1."""
     return a if b is None else a * b

@@ -46,16 +46,15 @@ class FusedScore:
         }
 
     def __call__(self, data: Rows) -> np.ndarray:
-        parts = layout.whole(data)
         fields = PairLoops.entry_fields(data, self._blocks) if self._f.pairs else None
         key = data.starts is None, data.values is None, fields is None
         if key not in self._built:
-            self._built[key] = self._build(data, parts, fields)
+            self._built[key] = self._build(data, fields)
         kernel, shape = self._built[key]
         scores = np.empty((len(data), *shape), np.float32)
         threads = max(1, min(self._threads, data.ids.size // ENTRIES_PER_THREAD))
         work = kernel.bind(
-            **layout.Entries.arguments(data, parts),
+            **layout.Entries.arguments(data),
             **self._addresses,
             entry_fields=fields,
             scores=scores,
@@ -66,11 +65,9 @@ class FusedScore:
         run_on(threads, work)
         return scores
 
-    def _build(
-        self, rows: Rows, parts: layout.Parts, fields: Any
-    ) -> tuple[Compiled, tuple[int, ...]]:
+    def _build(self, rows: Rows, fields: Any) -> tuple[Compiled, tuple[int, ...]]:
         f, k = self._f, Kernel()
-        data = layout.Entries(k, rows, parts)
+        data = layout.Entries(k, rows.starts is not None, rows.values is not None)
         shared, table = (
             k.table(name, arrays, strided=True) for name, arrays in self._tables.items()
         )
@@ -81,7 +78,7 @@ class FusedScore:
         length, threads, last = map(k.integer, ["length", "threads", "last"])
         with k.loop(length * k.thread // threads, length * (k.thread + 1) // threads) as row:
             sums = Variable(k, zero)
-            with k.loop(data.start(row, 0), data.start(row, 1)) as entry:
+            with k.loop(*data.span(row)) as entry:
                 table.prefetch(data.ids[(entry + AHEAD).at_most(last)], locality=2)
                 value = data.values and data.values.load(entry)
                 sums.set(k.add(sums.get(), k.apply(f.term, table[data.ids[entry]], value)))

@@ -1,27 +1,27 @@
 """The skeleton of a training step for a model that pools.
 
-Each thread owns some of the features, and only it touches their rows. For each batch it
+Each thread owns some of the features, and only it touches their rows. A plan has given each
+distinct feature of a batch a slot. For each batch a thread
 
-1. copies its part of the batch, and gives each distinct feature a slot;
-2. computes each slot's term, and sums the terms of each example;
-3. takes a share of the examples, adds all threads' sums, and differentiates the loss;
-4. sums the gradient of each slot's term, and updates each slot's row once.
+1. computes each slot's term, and sums the terms of each example;
+2. takes a share of the examples, adds all threads' sums, and differentiates the loss by them;
+3. sums the gradient of each slot's term, and updates each slot's row once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from fmjax.kernels import layout, threads
-from fmjax.kernels.builder import LINE, Int, Kernel, Tree, Variable
+from fmjax.kernels import threads
+from fmjax.kernels.builder import LINE, Compiled, Int, Kernel, Tree, Variable
 from fmjax.kernels.pairs import PairArithmetic
+from fmjax.kernels.plan import Form, PlanView
 from fmjax.kernels.vectors import Vector
-from fmjax.rows import Rows
 
 BLOCK = 16  # examples that pass through the loss as one vector
-ROWS_AHEAD, ENTRIES_AHEAD, SLOTS_AHEAD = 16, 192, 48  # prefetch distances
+SLOTS_AHEAD = 48  # the prefetch distance, for short rows
+Bounds = Sequence[Int | int]
 
 
 class Arithmetic(NamedTuple):
@@ -37,151 +37,91 @@ class Arithmetic(NamedTuple):
     pairs: PairArithmetic | None = None  # with these, `update_row` also takes ∂blocks
 
 
+class Variant(NamedTuple):
+    """What a step's code depends on, beside its arithmetic and the types of its arguments.
+
+    Attributes:
+        cuts: the columns where the parts of every row begin, to unroll the loops over them; or
+            None for loops that suit any rows.
+    """
+
+    form: Form
+    threads: int
+    cuts: tuple[int, ...] | None
+
+
 def round_up(n: Any, multiple: int) -> Any:
     return (n + (multiple - 1)) // multiple * multiple
 
 
-class Skeleton:
-    """Emits the kernel. Slot 0 is for padding: its terms are zero and it is never updated."""
+class RowLoops:
+    """Emits steps 1 and 3. Slot 0 is for padding: its terms are zero and it is never updated."""
 
-    def __init__(
-        self, f: Arithmetic, given: dict[str, Any], data: Rows, parts: layout.Parts, count: int
-    ) -> None:
-        self.f = f
-        self.threads = count
-        self.own_parts = parts.count // count
+    def __init__(self, f: Arithmetic, given: dict[str, Any], variant: Variant) -> None:
+        self.f, self.variant, self.threads = f, variant, variant.threads
         self.k = k = Kernel()
-        self.data = layout.Entries(k, data, parts)
-        self.barrier = threads.Barrier(k, count)
-        self.order = k.integers("order", given["ends"])
-        self.length = k.integer("length")
-        self.losses = k.table("losses", given["example_losses"])
-        self.batch_size = k.integer("batch_size")
-        self.max_examples = k.integer("max_examples")
-        self.labels = k.table("labels", given["labels"])
+        self.plan = PlanView(k, variant.form)
+        self.barrier = threads.Barrier(k, self.threads)
         self.rows = k.records("rows", given["rows"])
         self.shared = k.table("shared", given["shared"], padded=True)
-        self.slot_of = k.integers("slot_of", given["slot_of"])
+        self.terms = k.table("terms", given["terms"], padded=True)  # later their gradients
+        # For each thread, a row for each example.
+        self.partial = k.table("partial", given["partial"], padded=True)
+        self.max_examples = k.integer("max_examples")
         lines = sum(column.bytes for column in jax.tree.leaves(self.rows.columns)) // LINE
         self.slots_ahead = min(SLOTS_AHEAD, 4 + 2 * SLOTS_AHEAD // max(lines, 1))
 
-        # Private to a thread. Entries run example by example, and `ends` closes each part.
-        self.ends = k.integers("ends", given["ends"])
-        self.entry_slot = k.integers("entry_slot", given["entry_slot"])
-        self.entry_value = k.table("entry_value", given["entry_value"]).columns
-        self.slot_id = k.integers("slot_id", given["slot_id"])
-        self.terms = k.table("terms", given["terms"], padded=True)  # later their gradients
-        for columns, size in [
-            (self.ends, (self.max_examples + BLOCK) * self.own_parts),
-            ((self.entry_slot, self.entry_value), k.integer("max_entries")),
-            ((self.slot_id, self.terms.columns), k.integer("max_slots")),
-        ]:
-            for column in jax.tree.leaves(columns):
-                column.base = column.address(k.thread * size)
+    def each_example(self, body: Callable[[Int, Int, Bounds], None]) -> None:
+        """Emit `body(i, shift, bounds)` for each example i.
 
-        # One row an example, exchanged at the barriers.
-        self.partial = k.table("partial", given["partial"], padded=True)
-        self.batch_labels = k.table("batch_labels", given["batch_labels"])
-        self.scores = k.table("scores", given["scores"])  # later their gradients
-        self.example_losses = k.table("example_losses", given["example_losses"])
+        The thread's parts of its row are cut at the places `bounds`, and the entry at a place is
+        the plan's entry `shift + place`.
+        """
+        k, plan, cuts, own = self.k, self.plan, self.variant.cuts, self.variant.form.own_parts
 
-    def build(self) -> Any:
-        k = self.k
-        with k.loop(0, (self.length + self.batch_size - 1) // self.batch_size) as step:
-            first = step * self.batch_size
-            examples = (self.length - first).at_most(self.batch_size)
-            shared = self.shared[k.thread]
-            slots = self.assign_slots(self.copy_batch(first, examples))
-            self.make_terms(slots)
-            self.sum_terms(examples)
-            self.barrier.wait()
-            self.differentiate_loss(shared, first, examples)
-            self.barrier.wait()
-            gradient, self.losses[step] = self.sum_gradients(shared, examples, slots)
-            self.update_rows(shared, first, examples, slots)
-            any_row = k.zeros(self.rows.columns)
-            self.shared[k.thread] = k.apply(self.f.update_shared, shared, any_row, gradient)
-        return k.finish()
+        def loop(bounds_of: Callable[[Int], Bounds]) -> None:
+            cursor = Variable(k, 0)
+            with k.loop(0, plan.examples) as i:
+                bounds = bounds_of(i)
+                shift = cursor.get() - bounds[0]
+                body(i, shift, bounds)
+                cursor.set(shift + bounds[-1])
 
-    def example(self, position: Int) -> Int:
-        return self.order[position.at_most(self.length - 1)]
+        if cuts is None:
+            return loop(plan.bounds_of)
+        for thread in range(self.threads):
+            with k.when(k.thread.equals(thread)):
+                loop(lambda _, first=thread * own: cuts[first : first + own + 1])  # type: ignore[misc]
 
-    def copy_batch(self, first: Int, examples: Int) -> Int:
-        k, data, own = self.k, self.data, self.own_parts
-        part, filled = k.thread * own, Variable(k, 0)
-        sources = [(data.ids, self.entry_slot), (data.values, self.entry_value)]
-        sources = [pair for pair in sources if pair[0] is not None]
-        with k.loop(0, examples) as i:
-            if data.ragged:
-                far = self.example(first + i + 2 * ROWS_AHEAD) * data.count + part
-                data.cuts.prefetch(far)
-                data.cuts.prefetch(far + own)
-            ahead = self.example(first + i + ROWS_AHEAD)
-            row = self.example(first + i)
-            end = data.start(ahead, part + own)
-            with k.loop(data.start(ahead, part), end + (LINE // 4 - 1), LINE // 4) as entry:
-                for source, _ in sources:
-                    source.prefetch(entry.at_most(end - 1))
-            start, at = data.start(row, part), filled.get()
-            for p in range(1, own + 1):
-                size = data.start(row, part + p) - start
-                self.ends[i * own + p] = at + size
-            for source, target in sources:
-                k.copy(target, at, source, start, size)
-            filled.set(at + size)
-        return filled.get()
-
-    def assign_slots(self, entries: Int) -> Int:
-        """Replace each id by its slot, without a branch, and return the number of slots."""
-        k, slots = self.k, Variable(self.k, 1)
-        with k.loop(0, entries) as entry:
-            self.slot_of.prefetch(self.entry_slot[entry + ENTRIES_AHEAD])
-            feature, free = self.entry_slot[entry], slots.get()
-            known, real = self.slot_of[feature], Int(k.b, 1)
-            if self.entry_value is not None:
-                value = self.entry_value.load(entry).value
-                nonzero = k.b.fcmp_unordered("!=", value, value.type(None))
-                real = Int(
-                    k.b, k.b.zext(k.b.bitcast(nonzero, nonzero.type.element), free.value.type)
-                )
-            new = known.equals(0) & real
-            slot = known + new * free
-            self.slot_of[feature], self.slot_id[free] = slot, feature
-            self.entry_slot[entry] = slot * real
-            slots.set(free + new)
-        return slots.get()
-
-    def make_terms(self, slots: Int) -> None:
-        k = self.k
+    def make_terms(self) -> None:
+        k, slot_id = self.k, self.plan.slot_id
         self.terms[0] = k.zeros(self.terms.columns)
-        with k.loop(1, slots) as slot:
-            self.prefetch_term(self.slot_id[slot + self.slots_ahead])
-            self.terms[slot] = k.apply(self.f.term, self.rows[self.slot_id[slot]])
+        with k.loop(1, self.plan.slots) as slot:
+            self.prefetch_term(slot_id[slot + self.slots_ahead])
+            self.terms[slot] = k.apply(self.f.term, self.rows[slot_id[slot]])
 
     def prefetch_term(self, feature: Int) -> None:
         """The whole row, as the update will want the rest of it."""
         self.rows.prefetch(feature, locality=2)
 
     def factors(self, entry: Int) -> Tree:
-        if self.entry_value is None:
-            return None
-        return self.k.apply(self.f.powers, self.entry_value.load(entry))
+        values = self.plan.entry_value
+        return values and self.k.apply(self.f.powers, values.load(entry))
 
-    def sum_terms(self, examples: Int) -> None:
+    def sum_terms(self, i: Int, shift: Int, bounds: Bounds) -> None:
         k = self.k
-        with k.loop(0, examples) as i:
 
-            def part_sum(p: int) -> Tree:
-                total = Variable(k, k.zeros(self.terms.columns))
-                at = i * self.own_parts + p
-                with k.loop(self.ends[at], self.ends[at + 1]) as entry:
-                    term = self.terms[self.entry_slot[entry]]
-                    total.set(k.add(total.get(), term, self.factors(entry)))
-                return total.get()
+        def part_sum(p: int) -> Tree:
+            total = Variable(k, k.zeros(self.terms.columns))
+            for place in k.each(bounds[p], bounds[p + 1]):
+                term = self.terms[self.plan.entry_slot[shift + place]]
+                total.set(k.add(total.get(), term, self.factors(shift + place)))
+            return total.get()
 
-            self.partial[k.thread * self.max_examples + i] = self.tree_sum(
-                part_sum, 0, self.own_parts
-            )
+        self.partial[k.thread * self.max_examples + i] = self.tree_sum(part_sum, 0, len(bounds) - 1)
+
+    def whole_sum(self, i: Int) -> Tree:
+        return self.tree_sum(lambda t: self.partial[t * self.max_examples + i], 0, self.threads)
 
     def tree_sum(self, leaf: Callable[[int], Tree], first: int, count: int) -> Tree:
         if count == 1:
@@ -189,60 +129,88 @@ class Skeleton:
         half = count // 2
         return self.k.add(self.tree_sum(leaf, first, half), self.tree_sum(leaf, first + half, half))
 
-    def differentiate_loss(self, shared: Tree, first: Int, examples: Int) -> None:
-        """Every thread's row of `partial` ends up holding the whole sum."""
-        k = self.k
-        y, weight = self.batch_labels.columns
-        share = round_up((examples + (self.threads - 1)) // self.threads, BLOCK)
-        start = k.thread * share
-        stop = ((k.thread + 1) * share).at_most(examples)
-        with k.loop(start, stop) as i:
-            self.labels.prefetch(self.example(first + i + 2 * ROWS_AHEAD))
-            self.batch_labels[i] = k.apply(_with_weight, *self.labels[self.example(first + i)])
-            sums = self.tree_sum(lambda t: self.partial[t * self.max_examples + i], 0, self.threads)
-            for t in range(self.threads if self.threads > 1 else 0):
-                self.partial[t * self.max_examples + i] = sums
-            self.scores[i] = self.score(shared, sums, first + i)
-        scores = self.scores.columns
-        block = 1 if scores.shape else BLOCK
-        with k.loop(start, stop, block) as i:
-            columns = scores, y, weight
-            labelled = jax.tree.map(lambda column: column.load(i, block), columns)
-            self.example_losses[i], self.scores[i] = k.apply(self.f.loss, *labelled)
+    def clear_terms(self) -> None:
+        with self.k.loop(0, self.plan.slots) as slot:
+            self.terms[slot] = self.k.zeros(self.terms.columns)
 
-    def score(self, shared: Tree, sums: Tree, position: Int) -> Vector:
-        return self.k.apply(self.f.head, shared, sums)
+    def spread(self, of_sums: Tree, shift: Int, bounds: Bounds) -> None:
+        """Add the gradient of an example's sums to that of each of its terms."""
+        for place in self.k.each(bounds[0], bounds[-1]):
+            slot = self.plan.entry_slot[shift + place]
+            self.terms[slot] = self.k.add(self.terms[slot], of_sums, self.factors(shift + place))
 
-    def sum_gradients(self, shared: Tree, examples: Int, slots: Int) -> tuple[Tree, Vector]:
-        """Leave ∂terms in `terms`, and return ∂shared and the loss of the batch."""
-        k, zero = self.k, self.k.zeros(self.terms.columns)
-        with k.loop(0, slots) as slot:
-            self.terms[slot] = zero
-        loss = k.zeros(self.losses.columns)
-        like = k.apply(self.f.vjp, shared, zero, k.zeros(self.scores.columns), loss)[0]
-        totals = Variable(k, (k.zeros(like), loss))
-        with k.loop(0, examples) as i:
-            sums = self.partial[k.thread * self.max_examples + i]
-            weight = self.batch_labels[i][1]
-            of_shared, of_sums = k.apply(self.f.vjp, shared, sums, self.scores[i], weight)
-            totals.set(k.add(totals.get(), (of_shared, self.example_losses[i])))
-            with k.loop(
-                self.ends[i * self.own_parts], self.ends[(i + 1) * self.own_parts]
-            ) as entry:
-                slot = self.entry_slot[entry]
-                self.terms[slot] = k.add(self.terms[slot], of_sums, self.factors(entry))
-        return totals.get()
-
-    def update_rows(self, shared: Tree, first: Int, examples: Int, slots: Int) -> None:
-        k = self.k
-        with k.loop(1, slots) as slot:
-            self.rows.prefetch(self.slot_id[slot + self.slots_ahead])
-            feature = self.slot_id[slot]
+    def update_rows(self, shared: Tree) -> None:
+        k, slot_id = self.k, self.plan.slot_id
+        with k.loop(1, self.plan.slots) as slot:
+            self.rows.prefetch(slot_id[slot + self.slots_ahead])
+            # The optimiser's roots and divisions leave memory idle, so fetch for the next batch.
+            self.rows.prefetch(self.plan.next_feature(slot), locality=2)
+            feature = slot_id[slot]
             self.rows[feature] = k.apply(
                 self.f.update_row, shared, self.rows[feature], self.terms[slot]
             )
-            self.slot_of[feature] = 0
 
 
-def _with_weight(y: Any, weight: Any) -> tuple[Any, Any]:
-    return y, np.float32(1) if weight is None else weight
+class Skeleton(RowLoops):
+    """Emits the kernel that takes whole steps, on any number of batches."""
+
+    def __init__(self, f: Arithmetic, given: dict[str, Any], variant: Variant) -> None:
+        super().__init__(f, given, variant)
+        k = self.k
+        self.labels = k.table("labels", given["labels"])  # (y, weight), in the plan's order
+        self.losses = k.table("losses", given["example_losses"])
+        # A row for each example of the batch; and for each block, ∂shared and the loss.
+        self.sums = k.table("sums", given["sums"], padded=True)  # later their gradients
+        self.scores = k.table("scores", given["scores"])  # later their gradients
+        self.example_losses = k.table("example_losses", given["example_losses"])
+        self.block_totals = k.table("block_totals", given["block_totals"], padded=True)
+
+    def build(self) -> Compiled:
+        k = self.k
+        with k.loop(0, self.plan.steps) as step:
+            self.plan.enter(step)
+            shared = self.shared[k.thread]
+            self.make_terms()
+            self.each_example(self.sum_terms)
+            self.barrier.wait()
+            self.differentiate(shared)
+            self.clear_terms()
+            self.barrier.wait()
+            self.each_example(lambda i, *entries: self.spread(self.sums[i], *entries))
+            self.update_rows(shared)
+            totals = Variable(k, k.zeros(self.block_totals.columns))
+            with k.loop(0, round_up(self.plan.examples, BLOCK) // BLOCK) as block:
+                totals.set(k.add(totals.get(), self.block_totals[block]))
+            gradient, self.losses[step] = totals.get()
+            any_row = k.zeros(self.rows.columns)
+            self.shared[k.thread] = k.apply(self.f.update_shared, shared, any_row, gradient)
+        return k.finish()
+
+    def differentiate(self, shared: Tree) -> None:
+        """Threads take whole blocks, so no sum depends on how many threads there are."""
+        k, plan = self.k, self.plan
+        share = round_up((plan.examples + (self.threads - 1)) // self.threads, BLOCK)
+        stop = ((k.thread + 1) * share).at_most(plan.examples)
+        with k.loop(k.thread * share, stop, BLOCK) as start:
+            end = (start + BLOCK).at_most(stop)
+            with k.loop(start, end) as i:
+                self.sums[i] = sums = self.whole_sum(i)
+                self.scores[i] = self.score(shared, sums, i)
+            together = 1 if self.scores.columns.shape else BLOCK
+            with k.loop(start, end, together) as i:
+                labels = jax.tree.map(
+                    lambda column: column.load(plan.first + i, together), self.labels.columns
+                )
+                scores = self.scores.columns.load(i, together)
+                self.example_losses[i], self.scores[i] = k.apply(self.f.loss, scores, *labels)
+            totals = Variable(k, k.zeros(self.block_totals.columns))
+            with k.loop(start, end) as i:
+                weight = self.labels[plan.first + i][1]
+                of_shared, self.sums[i] = k.apply(
+                    self.f.vjp, shared, self.sums[i], self.scores[i], weight
+                )
+                totals.set(k.add(totals.get(), (of_shared, self.example_losses[i])))
+            self.block_totals[start // BLOCK] = totals.get()
+
+    def score(self, shared: Tree, sums: Tree, i: Int) -> Vector:
+        return self.k.apply(self.f.head, shared, sums)

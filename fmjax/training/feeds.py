@@ -1,7 +1,7 @@
 """Where an epoch's rows come from, a part at a time: memory, or shards on disk."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 import jax
@@ -12,19 +12,28 @@ from fmjax.errors import InputError
 from fmjax.rows import Dataset, Rows, entry_count
 
 ENTRIES_PER_PART = 2**23  # between two chances for Ctrl-C, a checkpoint and the progress bar
-DRAWN_AHEAD = 500_000  # rows; for fewer, one more thread on busy cores costs more than it saves
+# From this many rows on, the batches are drawn once, and each epoch only takes them in a new order.
+FIXED_BATCH_ROWS = 50_000
 # Equal runs of a shard's rows. A batch draws on all alike, and a host reads only its own.
 LANES = 64
 
-Part = tuple[Dataset, np.ndarray, float]  # the rows, their order, the share of the epoch then done
+
+class Part(NamedTuple):
+    """A stretch of an epoch. The first three are the arguments of `Trainer.run`."""
+
+    data: Dataset
+    order: np.ndarray
+    batches: np.ndarray | None
+    done: float  # the share of the epoch that is done after it
 
 
 class Batches(NamedTuple):
-    """How an epoch's rows are ordered and cut."""
+    """How an epoch's rows are ordered and cut. `redraw` makes new batches however many the rows."""
 
     size: int
     shuffle: bool
     seed: int
+    redraw: bool = False
 
 
 class Feed(Protocol):
@@ -37,8 +46,8 @@ class Feed(Protocol):
     def counts(self) -> np.ndarray:
         """[n]: the weight of the rows that hold each feature."""
 
-    def parts(self, batches: Batches, epoch: int, skip: int, more: bool) -> Iterator[Part]:
-        """Those of an epoch after the first `skip`. `more` says that another epoch may follow."""
+    def parts(self, batches: Batches, epoch: int, skip: int) -> Iterator[Part]:
+        """Those of an epoch after the first `skip`."""
 
 
 class InMemory:
@@ -47,7 +56,7 @@ class InMemory:
         self._used = np.arange(len(data.y)) if data.weight is None else np.flatnonzero(data.weight)
         if len(data.y) < 2**31:  # half the memory to shuffle
             self._used = self._used.astype(np.int32)
-        self._drawn: tuple[int, Future[np.ndarray]] | None = None
+        self._fixed: np.ndarray | None = None
         self.rows = len(self._used)
         self.weight = float(self.rows if data.weight is None else data.weight.sum(dtype=np.float64))
 
@@ -59,26 +68,26 @@ class InMemory:
             else np.full(x.shape[1], self.weight)
         )
 
-    def parts(self, batches: Batches, epoch: int, skip: int, more: bool) -> Iterator[Part]:
+    def parts(self, batches: Batches, epoch: int, skip: int) -> Iterator[Part]:
         x = self.sample.x
-        order = self._shuffled(batches, epoch, more) if batches.shuffle else self._used
         rows = ENTRIES_PER_PART * len(x) // max(entry_count(x), len(x))
-        size = max(rows // batches.size, 1) * batches.size
-        for first in range(skip * size, self.rows, size):
-            yield self.sample, order[first : first + size], min((first + size) / self.rows, 1)
-
-    def _shuffled(self, batches: Batches, epoch: int, more: bool) -> np.ndarray:
-        """The next epoch's order is drawn while this one trains, so no device waits for it."""
-
-        def draw(number: int) -> np.ndarray:
-            return np.random.default_rng([batches.seed, number]).permutation(self._used)
-
-        order = self._drawn[1].result() if self._drawn and self._drawn[0] == epoch else draw(epoch)
-        if more and self.rows >= DRAWN_AHEAD:
-            drawer = ThreadPoolExecutor(1)
-            self._drawn = epoch + 1, drawer.submit(draw, epoch + 1)
-            drawer.shutdown(wait=False)
-        return order
+        steps = max(rows // batches.size, 1)
+        rng = np.random.default_rng([batches.seed, epoch])
+        if batches.shuffle and (batches.redraw or self.rows < FIXED_BATCH_ROWS):
+            order, size = rng.permutation(self._used), steps * batches.size
+            for first in range(skip * size, self.rows, size):
+                done = min((first + size) / self.rows, 1)
+                yield Part(self.sample, order[first : first + size], None, done)
+            return
+        numbers = np.arange(-(-self.rows // batches.size))
+        if batches.shuffle:
+            rng.shuffle(numbers[: self.rows // batches.size])  # a short batch stays last
+            if self._fixed is None:
+                self._fixed = np.random.default_rng([batches.seed, 0]).permutation(self._used)
+        order = self._used if self._fixed is None else self._fixed
+        for first in range(skip * steps, len(numbers), steps):
+            done = min((first + steps) / len(numbers), 1)
+            yield Part(self.sample, order, numbers[first : first + steps], done)
 
 
 class OnDisk:
@@ -93,7 +102,7 @@ class OnDisk:
     def counts(self) -> np.ndarray:
         return self._shards.counts()
 
-    def parts(self, batches: Batches, epoch: int, skip: int, more: bool) -> Iterator[Part]:
+    def parts(self, batches: Batches, epoch: int, skip: int) -> Iterator[Part]:
         count = len(self._shards.sizes)
         turns = np.random.default_rng([batches.seed, epoch]).permutation(count)
         with ThreadPoolExecutor(1) as reader:
@@ -102,7 +111,7 @@ class OnDisk:
                 this = ahead or reader.submit(self._read, batches, epoch, turns[turn])
                 if turn + 1 < count:
                     ahead = reader.submit(self._read, batches, epoch, turns[turn + 1])
-                yield *this.result(), (turn + 1) / count
+                yield Part(*this.result(), None, (turn + 1) / count)
 
     def _read(self, batches: Batches, epoch: int, shard: int) -> tuple[Dataset, np.ndarray]:
         """With several hosts, this one's rows, and [steps, rows] of them padded with −1."""

@@ -75,7 +75,7 @@ class SampledFit(SgdLearner, ModelLearner):
             RankingSgd(optimizer, RANKING_LOSSES[name], FM, updates=settings.updates),
             feed,
             _plan(settings, epochs or planned),
-            Batches(batch_size, settings.shuffle, settings.seed),
+            Batches(batch_size, settings.shuffle, settings.seed, redraw=True),
             counts,
             lambda _: _validation_columns(problem, self.trainer.params),
         )

@@ -95,7 +95,7 @@ class SgdFit(SgdLearner, ModelLearner):
             Sgd(optimizer, loss, self._model, settings.gradient, settings.updates),
             feed,
             plan,
-            Batches(batch_size, settings.shuffle, seed),
+            Batches(batch_size, settings.shuffle, seed, redraw=method.rules < 2),
             counts,
             None if rows.validation is None else self._validate_with,
             self._end_epoch,

@@ -95,10 +95,8 @@ class SgdLearner(Learner):
         )
 
     def steps(self, epoch: int, skip: int) -> Iterator[tuple[np.ndarray, float]]:
-        for data, order, done in self.feed.parts(
-            self.batches, epoch, skip, epoch < self.plan.epochs
-        ):
-            yield self.trainer.run(data, order), done
+        for data, order, batches, done in self.feed.parts(self.batches, epoch, skip):
+            yield self.trainer.run(data, order, batches), done
 
     def measure(self, epoch: int, loss: float) -> dict[str, float]:
         if self._average:  # polynomial-decay averaging: Shamir and Zhang (2013), section 5

@@ -168,10 +168,11 @@ def test_an_ffms_blocks_are_updated_alike_in_any_grouping(rank, rng):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), fused, xla)
 
 
-def test_an_optimizer_with_a_rate_for_each_field_runs_on_xla(rng):
+def test_an_optimizer_with_a_rate_for_each_field_is_fused_too(rng):
     rates = np.linspace(0.01, 0.1, FIELDS, dtype=np.float32)[None, :, None]
     scaled = optax.stateless(lambda g, _: {**g, "v": g["v"] * rates})
     model, params = random_model("ffm", 40, rng)
     options = {"task": "binary", "model": model, "optimizer": optax.chain(scaled, optax.sgd(0.1))}
-    result = fmjax.train(params, field_rows(rng, 50), rng.integers(0, 2, 50), **options)
-    assert (result.executor, result.reason) == ("xla", "the optimizer treats a row's fields apart")
+    given = params, field_rows(rng, 50), rng.integers(0, 2, 50)
+    fused, xla = (fmjax.train(*given, executor=e, **options).params for e in ("fused", "xla"))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), fused, xla)

@@ -13,12 +13,16 @@ from sklearn import metrics as reference
 
 import fmjax
 from fmjax import losses, metrics
+from fmjax.executors.xla import rows_of
+from fmjax.kernels import plan, step
+from fmjax.rows import Dataset
 from fmjax.training import feeds
 
 EXECUTORS = ["fused", "xla"]
 OPTIMIZERS = {
     "sgd": optax.sgd(0.01),
     "adagrad": optax.adagrad(0.1),
+    "rowwise_adagrad": fmjax.rowwise_adagrad(0.1),
     "rmsprop": optax.rmsprop(0.003),
     "adam": optax.adam(0.01, eps=1e-4),
     "clip": optax.chain(optax.clip(0.2), optax.adagrad(0.1)),
@@ -131,7 +135,7 @@ def test_the_public_solver_is_pure_and_takes_any_loss(rng):
 
 @pytest.mark.parametrize("ragged", [False, True])
 def test_the_same_seed_gives_the_same_bits_at_any_thread_count(ragged, rng):
-    rows = ragged_rows(rng, 900, 120) if ragged else field_rows(rng, 900, dims=[30] * 26)
+    rows = ragged_rows(rng, 900, 300) if ragged else field_rows(rng, 900, dims=[30] * 26)
     params, rows, y, _ = problem(rng, rows)
     options = {"task": "binary", "epochs": 2, "batch_size": 256, "l2": 1.0}
     one, *others = (fmjax.train(params, rows, y, threads=n, **options) for n in (1, 2, 4))
@@ -246,8 +250,53 @@ def test_the_core_needs_only_the_jax_stack():
     assert done.stdout.strip() == "llvmlite is not installed", done.stderr
 
 
-def test_an_order_that_is_drawn_ahead_is_the_same_order(monkeypatch, rng):
-    params, rows, y, _ = problem(rng, field_rows(rng, 200))
-    usual = fmjax.train(params, rows, y, task="binary", epochs=3).params
-    monkeypatch.setattr(feeds, "DRAWN_AHEAD", 0)
-    assert_close(fmjax.train(params, rows, y, task="binary", epochs=3).params, usual, 0)
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("unrolled", [False, True])
+def test_fixed_batches_are_planned_once_and_give_the_steps_of_xla(
+    ragged, unrolled, monkeypatch, rng
+):
+    monkeypatch.setattr(feeds, "FIXED_BATCH_ROWS", 0)
+    monkeypatch.setattr(feeds, "ENTRIES_PER_PART", 2**14)
+    monkeypatch.setattr(step, "UNROLLED_ENTRIES", 0 if unrolled else 2**30)
+    rows = ragged_rows(rng, 1500, 150) if ragged else field_rows(rng, 1500, True, [9] * 13)
+    params, rows, y, weight = problem(rng, rows)
+    weight[::7], planned, make = 0, [], plan._planner
+    monkeypatch.setattr(plan, "_planner", lambda form: planned.append(form) or make(form))
+    options = {"task": "binary", "batch_size": 200, "l2": 1.0, "weight": weight, "threads": 2}
+    fmjax.train(params, rows, y, epochs=1, **options)
+    first, planned[:] = len(planned), []
+    fused, xla = (fmjax.train(params, rows, y, epochs=4, executor=e, **options) for e in EXECUTORS)
+    assert "2 threads" in fused.reason and len(planned) == first
+    assert_close(fused.params, xla.params, 1e-4 + ROUNDING)
+    one = fmjax.train(params, rows, y, epochs=4, **options | {"threads": 1})
+    assert_close(one.params, fused.params, 0)
+
+
+def test_fixed_batches_hold_every_row_once_in_a_new_sequence_each_epoch(monkeypatch, rng):
+    monkeypatch.setattr(feeds, "FIXED_BATCH_ROWS", 0)
+    feed = feeds.InMemory(Dataset(field_rows(rng, 205), np.zeros(205, np.float32)))
+    [a], [b] = (feed.parts(feeds.Batches(10, True, 0), epoch, 0) for epoch in (1, 2))
+    assert a.order is b.order and a.batches.tolist() != b.batches.tolist()
+    assert sorted(rows_of(b.order, b.batches, 10)) == list(range(205)) != b.order.tolist()
+
+
+def test_slots_past_sixteen_bits_stay_apart(rng):
+    rows = fmjax.Rows.from_fields(rng.integers(0, 10**5, (50_000, 2)), [10**5] * 2)
+    params, rows, y, _ = problem(rng, rows, 1)
+    options = {"task": "binary", "epochs": 1, "batch_size": 50_000}
+    assert len(np.unique(rows.ids)) > 2**16
+    fused, xla = (fmjax.train(params, rows, y, executor=e, **options) for e in EXECUTORS)
+    assert_close(fused.params[1:], xla.params[1:])
+
+
+def test_rowwise_adagrad_follows_its_formula(rng):
+    optimizer, theta, total = fmjax.rowwise_adagrad(0.3), np.zeros((4, 3, 2)), 0.1
+    params = jnp.zeros(theta.shape)
+    state = optimizer.init(params)
+    for g in rng.normal(size=(3, *theta.shape)):
+        total = total + np.mean(g**2, (1, 2), keepdims=True)
+        theta = theta - 0.3 * g / np.sqrt(total)
+        change, state = optimizer.update(jnp.asarray(g), state)
+        params = optax.apply_updates(params, change)
+    assert_close(params, theta)
+    assert [leaf.shape for leaf in jax.tree.leaves(state)] == [(4,)]
