@@ -191,6 +191,19 @@ class Rows:
         fields[ids] = place
         return fields if (fields[ids] == place).all() else None
 
+    def column_fields(self) -> np.ndarray | None:
+        """The field of each column; None if the rows are ragged, or a column has several."""
+        if self.starts is not None:
+            return None
+        if self.fields is None or not len(self):
+            return np.arange(self.ids.shape[1])
+        if self.ids.size < self.features:
+            each = self.fields[self.ids]
+            return each[0] if (each == each[:1]).all() else None
+        low, high = column_ranges(self.ids)
+        ranges = (self.fields[first : last + 1] for first, last in zip(low, high, strict=True))
+        return self.fields[low] if all((each == each[0]).all() for each in ranges) else None
+
     def counts(self, weight: np.ndarray | None = None) -> np.ndarray:
         """[features]: the number, or the total weight, of the rows that hold each feature."""
         total = np.zeros(self.features)

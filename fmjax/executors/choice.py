@@ -18,6 +18,8 @@ Executor = Literal["auto", "fused", "xla"]
 # The parameters that an epoch's rows touch. For fewer, the CPU kernels finish before an accelerator
 # has made up for its compilations.
 ACCELERATED_WORK = 200_000_000
+# In a batch, at least, for a split step to make up for its calls from Python.
+SPLIT_ENTRIES = 4096
 
 
 class Trainer(Protocol):
@@ -79,7 +81,7 @@ def make_trainer(
         mesh = MeshTrainer(sgd, state, data, batch_size, count, shard_tables)
         return mesh, "xla", f"{count} devices, with the tables {tables}"
     try:
-        check_fusable(sgd.model, executor)
+        check_fusable(executor)
         if not isinstance(data.x, Rows):
             raise Unsupported("dense input trains through matrix products")
         work = _work(sgd.model, state.params, data.x) * (rows or len(data.x))
@@ -87,8 +89,10 @@ def make_trainer(
             raise Unsupported(f"the device is a {accelerator()}")
         from fmjax.executors.fused import FusedTrainer
 
-        fused = FusedTrainer(sgd, state, data, batch_size, threads or available_cores())
-        reason = f"row updates on {fused.threads} thread{'s' * (fused.threads > 1)}"
+        large = batch_size * data.x.ids.size / len(data.x) >= SPLIT_ENTRIES
+        splits = executor == "fused" or (large and not accelerator())
+        fused = FusedTrainer(sgd, state, data, batch_size, threads or available_cores(), splits)
+        reason = fused.reason
         if executor == "auto" and accelerator():
             reason += f", as the data is too small to gain from the {accelerator()}"
         return fused, "fused", reason
@@ -117,13 +121,11 @@ def check_fields(model: Model, x: Any) -> None:
         raise InputError("this model needs fields: set the rows' `fields`, or use Rows.from_fields")
 
 
-def check_fusable(model: Model, executor: Executor) -> None:
+def check_fusable(executor: Executor) -> None:
     if executor not in ("auto", "fused", "xla"):
         raise InputError(f"executor must be 'auto', 'fused' or 'xla', not {executor!r}")
     if executor == "xla":
         raise Unsupported("it was asked for")
-    if model.pool is None:
-        raise Unsupported("the model does not pool")
     if importlib.util.find_spec("llvmlite") is None:
         raise Unsupported("llvmlite is not installed")
 

@@ -47,9 +47,9 @@ class Scorer:
                 return self._fused(x)
             except Unsupported:
                 self._fused = None
-        if self._executor == "fused":
-            raise InputError("the fused executor scores only sparse rows, in float32, on the CPU")
-        return xla_scores(self._model, self._on_device, x)
+        if self._executor == "fused" and not isinstance(x, Rows):
+            raise InputError("the fused executor scores only sparse rows")
+        return xla_scores(self._model, self._on_device, x, self._threads)
 
     @cached_property
     def _on_device(self) -> Tree:
@@ -58,10 +58,10 @@ class Scorer:
     @cached_property
     def _fused(self) -> Callable[[Rows], np.ndarray] | None:
         try:
-            check_fusable(self._model, self._executor)
+            check_fusable(self._executor)
         except Unsupported:
             return None
-        if self._executor == "auto" and _on_accelerator(self._params):
+        if not self._model.pool or (self._executor == "auto" and _on_accelerator(self._params)):
             return None
         from fmjax.executors.fused import fused_scorer
 

@@ -1,6 +1,7 @@
 """The XLA executor: any model, on any device. The data stays on the device between steps."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -12,12 +13,14 @@ from jax import Array
 
 from fmjax.arrays import bucket, pad
 from fmjax.errors import InputError
-from fmjax.models.interface import Model, Tree, split
+from fmjax.machine import accelerator, available_cores
+from fmjax.models.interface import Model, Tree, constant_fields, split
 from fmjax.rows import Batch, Dataset, Rows
-from fmjax.solvers.sgd import Sgd, State, complete
+from fmjax.solvers.sgd import Sgd, State
 
 STEPS = 64  # in one call at most
 SCORED_ENTRIES, SCORED_FLOATS = 2**19, 2**23  # in one call at most; the second once gathered
+CACHED_FLOATS = 2**14  # gathered at a time on a CPU, so that they stay in its cache
 
 
 class XlaTrainer:
@@ -67,7 +70,7 @@ class XlaTrainer:
         return np.concatenate([np.asarray(loss)[:count] for loss, count in losses])
 
     def score(self, x: Any) -> np.ndarray:
-        return xla_scores(self._sgd.model, self._state.params, x)
+        return xla_scores(self._sgd.model, self._state.params, x, available_cores())
 
     def params(self) -> Tree:
         return _copy(self._state.params)
@@ -160,38 +163,55 @@ def _take(data: Any, rows: Array, width: int) -> Batch:
     return Batch(ids, x, y[rows], weight, None if fields is None else fields[ids])
 
 
-def xla_scores(model: Model, params: Tree, x: Rows | np.ndarray) -> np.ndarray:
-    """Score in pieces of a few fixed sizes, so that few shapes are ever compiled."""
+def xla_scores(model: Model, params: Tree, x: Rows | np.ndarray, threads: int = 1) -> np.ndarray:
+    """Score in pieces of a few fixed sizes, so that few shapes are ever compiled.
+
+    On a CPU, `threads` pieces of sparse rows are scored at once.
+    """
     if isinstance(x, Rows) and x.starts is not None and len(x):
         groups = list(_by_width(np.arange(len(x)), padded_widths(x)))
-        scores = np.concatenate([_scores(model, params, x[rows], width) for width, rows in groups])
-        return scores[np.argsort(np.concatenate([rows for _, rows in groups]))]
-    return _scores(model, params, x, (x.ids if isinstance(x, Rows) else x).shape[-1])
+        scores = [_scores(model, params, x[rows], width, threads) for width, rows in groups]
+        return np.concatenate(scores)[np.argsort(np.concatenate([rows for _, rows in groups]))]
+    return _scores(model, params, x, (x.ids if isinstance(x, Rows) else x).shape[-1], threads)
 
 
-def _scores(model: Model, params: Tree, x: Rows | np.ndarray, width: int) -> np.ndarray:
+def _scores(model: Model, params: Tree, x: Any, width: int, threads: int) -> np.ndarray:
     tables = jax.tree.leaves(split(model.tables, params)[1])
     floats = sum(table.size // len(table) for table in tables)  # of one feature
-    per_row = floats * max(width, 1) if isinstance(x, Rows) else floats
+    sparse = isinstance(x, Rows)
+    per_row = floats * max(width, 1) if sparse else floats
     step = bucket(max(1, min(SCORED_ENTRIES // max(width, 1), SCORED_FLOATS // per_row)), 2)
-    pieces = []
-    for first in range(0, max(len(x), 1), step):
+    tile = bucket(max(CACHED_FLOATS / per_row, 16), 2) if sparse and not accelerator() else step
+    fixed = x.column_fields() if sparse and model.uses_fields else np.arange(width)
+    fixed_fields = None if fixed is None else tuple(fixed.tolist())
+
+    def score(first: int) -> np.ndarray:
         part = x[first : first + step]
-        arrays = part.padded(width) if isinstance(part, Rows) else (None, part)
+        arrays = (None, part) if not sparse else (part.ids, part.values)
+        if sparse and part.starts is not None:
+            arrays = part.padded(width)
         size = min(step, bucket(len(part), 8))
         ids, values = (None if a is None else pad(a, size) for a in arrays)
-        fields = x.fields[ids] if isinstance(x, Rows) and x.fields is not None else None
-        pieces.append(_score_batch(model, params, Batch(ids, values, None, None, fields)))
-    return np.concatenate(pieces)[: len(x)]
+        batch = Batch(ids, values, None, None, x.fields[ids] if fixed is None else None)
+        return np.asarray(_score_batch(model, fixed_fields, min(tile, size), params, batch))
+
+    firsts = range(0, max(len(x), 1), step)
+    if tile >= step or threads == 1 or len(firsts) == 1:
+        return np.concatenate(list(map(score, firsts)))[: len(x)]
+    with ThreadPoolExecutor(threads) as pool:
+        return np.concatenate(list(pool.map(score, firsts)))[: len(x)]
 
 
-@partial(jax.jit, static_argnums=0)
-def _score_batch(model: Model, params: Tree, batch: Batch) -> Array:
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _score_batch(model: Model, fields: Any, tile: int, params: Tree, batch: Batch) -> Array:
+    """`fields` are those of every row, if the batch has none. `tile` rows are scored at a time."""
+
     def one(row: Batch) -> Array:
         local = params if row.ids is None else model.gather(params, row.ids)
-        return model.score(local, row.values, row.fields)
+        x = jnp.ones(row.ids.shape, jnp.float32) if row.values is None else row.values
+        return model.score(local, x, constant_fields(fields) if row.fields is None else row.fields)
 
-    return jax.vmap(one)(complete(batch))
+    return jax.lax.map(one, batch, batch_size=tile)
 
 
 def padded_widths(rows: Rows) -> np.ndarray:

@@ -89,6 +89,12 @@ class Column:
         view.base = self.address(index)
         return view
 
+    def moved_to(self, place: Int) -> Self:
+        """A column like this one, at the address `place`."""
+        view = copy(self)
+        view.base = self.b.inttoptr(place.value, POINTER)
+        return view
+
     def prefetch(self, index: Int | int, locality: int = 3) -> None:
         """Ask for a row, into the first cache (locality 3) or the second (2). It cannot fault."""
         latest = LINE - math.gcd(self.stride, LINE)  # where in a line a row may begin
@@ -255,7 +261,7 @@ class Kernel:
         call(self.b, "llvm.memcpy.p0.p0.i64", VOID, *ends, size, vectors.I1(0))
 
     @contextmanager
-    def loop(self, start: Int | int, stop: Int | int, step: int = 1) -> Iterator[Int]:
+    def loop(self, start: Int | int, stop: Int | int, step: Int | int = 1) -> Iterator[Int]:
         """`for i in range(start, stop, step)`."""
         counter = Variable(self, start)
         with self.repeat(lambda: counter.get() < stop):

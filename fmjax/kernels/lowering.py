@@ -5,6 +5,7 @@ No fast-math flag is set: NaN and infinity behave as in XLA, and LLVM may not re
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 import jax
@@ -158,23 +159,34 @@ def _composite(name: str, *args: jax.ShapeDtypeStruct) -> Any:
 
 
 def lower(
-    b: ir.IRBuilder, closed: Any, args: Sequence[Vector], literal: Callable[[Any], Vector]
-) -> list[Vector]:
-    """Emit a jaxpr. `literal` turns each constant of the jaxpr into a vector."""
+    b: ir.IRBuilder,
+    closed: Any,
+    args: Sequence[Any],
+    literal: Callable[[Any], Vector],
+    wanted: Sequence[bool] | None = None,
+) -> list[Any]:
+    """Emit what a jaxpr's `wanted` results need; by default, all of them.
+
+    `literal` turns each constant of the jaxpr into a vector. What is not needed may be None.
+    """
     jaxpr = getattr(closed, "jaxpr", closed)
+    equations, live = _needed(jaxpr, wanted or [True] * len(jaxpr.outvars))
     known = dict(zip(jaxpr.invars, args, strict=True))
     for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
-        vectors.vector_type(var.aval.shape, var.aval.dtype)
-        known[var] = literal(np.asarray(value, var.aval.dtype))
+        if var in live:
+            vectors.vector_type(var.aval.shape, var.aval.dtype)
+            known[var] = literal(np.asarray(value, var.aval.dtype))
 
-    def read(var: Any) -> Vector:
-        return literal(np.asarray(var.val, var.aval.dtype)) if hasattr(var, "val") else known[var]
+    def read(var: Any) -> Any:
+        if hasattr(var, "val"):
+            return literal(np.asarray(var.val, var.aval.dtype))
+        return known.get(var)
 
-    for equation in jaxpr.eqns:
+    for equation in equations:
         name, params = equation.primitive.name, equation.params
         xs = [read(var) for var in equation.invars]
         if name in CALLS:
-            outs = lower(b, params.get("jaxpr") or params["call_jaxpr"], xs, literal)
+            outs = lower(b, _called(equation), xs, literal, [v in live for v in equation.outvars])
         elif name in COMPOSITE:
             shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs)
             outs = lower(b, _composite(name, *shapes), xs, constant)
@@ -184,6 +196,27 @@ def lower(
             raise Unsupported(f"the primitive {name} cannot be fused")
         known.update(zip(equation.outvars, outs, strict=True))
     return [read(var) for var in jaxpr.outvars]
+
+
+def _called(equation: Any) -> Any:
+    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+
+
+def _needed(jaxpr: Any, wanted: Sequence[bool]) -> tuple[list[Any], set[Any]]:
+    """The equations and the variables that the wanted results depend on."""
+    equations = []
+    live = {var for var in compress(jaxpr.outvars, wanted) if not hasattr(var, "val")}
+    for equation in reversed(jaxpr.eqns):
+        if not any(used := [var in live for var in equation.outvars]):
+            continue
+        inputs = equation.invars
+        if equation.primitive.name in CALLS:
+            inner = getattr(_called(equation), "jaxpr", _called(equation))
+            needed = _needed(inner, used)[1]
+            inputs = compress(inputs, (var in needed for var in inner.invars))
+        live.update(var for var in inputs if not hasattr(var, "val"))
+        equations.append(equation)
+    return equations[::-1], live
 
 
 def _primitive(b: ir.IRBuilder, name: str, p: dict[str, Any], xs: list[Vector], out: Any) -> Vector:

@@ -11,7 +11,7 @@ from fmjax.errors import InputError
 from fmjax.kernels.builder import Column, Int, Kernel, Variable
 from fmjax.kernels.layout import Entries
 from fmjax.kernels.vectors import Vector
-from fmjax.rows import Rows, column_ranges
+from fmjax.rows import Rows
 
 GROUP = 4  # entries that meet each of the others together
 
@@ -32,14 +32,6 @@ class Entry(NamedTuple):
     value: Vector | None
 
 
-def positional(rows: Rows) -> bool:
-    """Whether column j of the rows holds field j, so that no field need be looked up."""
-    if rows.starts is not None or rows.fields is None:
-        return rows.fields is None
-    ranges = zip(*column_ranges(rows.ids), strict=True)
-    return all((rows.fields[low : high + 1] == j).all() for j, (low, high) in enumerate(ranges))
-
-
 class PairLoops:
     """Emits the loops. They read the blocks straight from the table."""
 
@@ -55,12 +47,13 @@ class PairLoops:
     @staticmethod
     def entry_fields(rows: Rows, count: int) -> np.ndarray | None:
         """None if each row has each of the table's `count` fields, in order."""
-        fields = None if rows.fields is None or positional(rows) else rows.fields[rows.ids.ravel()]
-        needed = rows.ids.shape[-1] if fields is None else fields.view(np.uint32).max(initial=0) + 1
-        if needed > count:
+        fields = rows.column_fields()
+        if fields is not None and np.array_equal(fields, range(count)):
+            return None
+        fields = np.tile(fields, len(rows)) if fields is not None else rows.fields[rows.ids.ravel()]  # type: ignore[index]
+        fields = fields.astype(np.int32, copy=False)
+        if (needed := int(fields.view(np.uint32).max(initial=0)) + 1) > count:
             raise InputError(f"the rows have {needed} fields, and the model has {count}")
-        if fields is None and needed < count:
-            return np.tile(np.arange(needed, dtype=np.int32), len(rows))
         return fields
 
     def entry(self, start: Int, at: Int) -> Entry:

@@ -18,6 +18,7 @@ from fmjax.rows import Dataset, Rows
 
 ENTRIES_PER_THREAD = 1024  # in a batch, at least; or the barriers cost more than they save
 UNROLLED_ENTRIES = 2**23  # in the data, at least, for code of its own to be worth compiling
+SPARE_LABELS = 1024  # at least a block, or a group of the split step
 UNROLLED_FLOATS = 2**13  # in a row's terms, at most
 
 
@@ -119,7 +120,7 @@ class RowStep:
 
     def _padded(self, column: np.ndarray) -> np.ndarray:
         """With zeros after the last row, as whole blocks or groups of rows are read."""
-        return pad(column, len(column) + self.batch_size + BLOCK)
+        return pad(column, len(column) + SPARE_LABELS)
 
     def _compiled(self, skeleton: Any, variant: Variant, *more: Any) -> Compiled:
         """`more` is whatever else the code depends on."""

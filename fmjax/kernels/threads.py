@@ -24,7 +24,7 @@ class Barrier:
     def __init__(self, k: Kernel, threads: int) -> None:
         self.k, self.threads = k, threads
         self.words = k.integers("signals", signals(threads))
-        self.passed = Variable(k, 0)
+        self.passed = Variable(k, self.words[(k.thread + 1) * SPACING])  # in earlier calls
 
     def wait(self) -> None:
         if self.threads == 1:
@@ -59,6 +59,8 @@ def run_on(threads: int, work: Callable[[int], None], stop: np.ndarray | None = 
             work(number)
         except Exception as error:  # or its share of the result would be missing without a word
             errors.append(error)
+            if stop is not None:
+                stop[0] = 1
 
     try:
         for number in range(1, threads):

@@ -3,13 +3,16 @@
 Pan et al. (2018). The weights r start at 1, where it is the plain FM.
 """
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from fmjax.models.forms import dot
 from fmjax.models.initializers import FactorInit, linear_init
-from fmjax.models.interface import Model, Tree, by_field
+from fmjax.models.interface import Model, Tree, by_field, one_of_each
 
 
 def init(
@@ -22,9 +25,25 @@ def init(
 
 def score(params: Tree, x: Array, fields: Array) -> Array:
     r, vectors = params["r"], x[:, None] * params["v"]
-    sums = by_field(vectors, fields, len(r))
-    own = jnp.sum(jnp.diagonal(r)[fields] * jnp.sum(vectors**2, 1))  # a feature paired with itself
-    return params["w0"] + jnp.sum(x * params["w"]) + (jnp.sum(sums * dot(r, sums)) - own) / 2
+    linear = params["w0"] + jnp.sum(x * params["w"])
+    if one_of_each(fields, len(r)):
+        return linear + quadratic_form(r - jnp.diag(jnp.diagonal(r)), vectors) / 2
+    own = jnp.sum(jnp.diagonal(r)[fields, None] * vectors**2)  # a feature paired with itself
+    return linear + (quadratic_form(r, by_field(vectors, fields, len(r))) - own) / 2
+
+
+@jax.custom_jvp
+def quadratic_form(r: Array, s: Array) -> Array:
+    """Σ_{f,g} r[f, g] ⟨s[f], s[g]⟩."""
+    return jnp.sum(s * dot(r, s))
+
+
+@quadratic_form.defjvp
+def _quadratic_form_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    """One product gives both the value and ∂/∂s, where autodiff would take two."""
+    (r, s), (dr, ds) = primals, tangents
+    slope = dot(r + r.T, s)
+    return jnp.sum(s * slope) / 2, jnp.sum(ds * slope) + jnp.sum(s * dot(dr, s))
 
 
 _TABLES = {"w0": False, "w": True, "v": True, "r": False}

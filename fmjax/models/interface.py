@@ -126,7 +126,18 @@ def paired_score(tables: Tree, pool: Pool, pairs: Pairs) -> Score:
 
 def by_field(vectors: Array, fields: Array, count: int) -> Array:
     """[m, k] → [count, k]: the sum of each field's vectors."""
-    return jax.ops.segment_sum(vectors, fields, count)
+    return vectors if one_of_each(fields, count) else jax.ops.segment_sum(vectors, fields, count)
+
+
+def one_of_each(fields: Array, count: int) -> bool:
+    """Whether it is known, while tracing, that entry i is the one entry of field i."""
+    return not isinstance(fields, jax.core.Tracer) and np.array_equal(fields, range(count))
+
+
+def constant_fields(fields: Any) -> Array:
+    """The fields of every row, as an array whose values `one_of_each` can see."""
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(np.asarray(fields, np.int32))
 
 
 def stacked(model: Model, copies: int) -> Model:

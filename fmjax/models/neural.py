@@ -1,6 +1,7 @@
 """FMs with a neural network, as Flax modules over a row's vectors xᵢvᵢ, and as trainable models."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fmjax.models.initializers import FactorInit, linear_init
-from fmjax.models.interface import Model, Tree, by_field
+from fmjax.models.interface import Model, Pool, Tree, by_field
 from fmjax.models.modules import Interaction
 
 
@@ -66,7 +67,17 @@ class DeepFM(nn.Module):
 
 @cache
 def nfm(hidden: tuple[int, ...]) -> Model:
-    return _model(NFM(hidden), lambda vectors, fields, count: (vectors,), uses_fields=False)
+    def term(row: Tree) -> tuple[Any, ...]:
+        return (row["w"], row["v"]), row["v"] ** 2
+
+    def head(shared: Tree, sums: tuple[Any, ...]) -> Array:
+        (linear, total), squares = sums
+        pooled = (total**2 - squares) / 2
+        network = MLP(hidden).apply({"params": shared["net"]["MLP_0"]}, pooled)
+        return shared["w0"] + linear + pooled.sum() + network
+
+    model = _model(NFM(hidden), lambda vectors, fields, count: (vectors,), uses_fields=False)
+    return replace(model, pool=Pool(term, head))
 
 
 @cache
