@@ -94,4 +94,4 @@ def narrowed(ids: np.ndarray, w: Any, v: Any) -> tuple[np.ndarray, Any, Any]:
     if len(ids) >= len(w):
         return ids, w, v
     rows = np.append(ids, 0)  # never empty
-    return np.arange(len(ids)), w[rows], v[rows]
+    return np.arange(len(ids)), w.take(rows, 0), v.take(rows, 0)

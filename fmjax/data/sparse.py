@@ -10,6 +10,7 @@ import numpy as np
 
 from fmjax.config import Count
 from fmjax.errors import InputError
+from fmjax.executors.counting import feature_counts
 from fmjax.io.table import Sparse
 from fmjax.rows import Rows
 
@@ -39,7 +40,7 @@ class SparseEncoder(msgspec.Struct, tag="sparse", dict=True, eq=False):
     @classmethod
     def fit(cls, data: Sparse) -> SparseEncoder:
         rows = data.rows
-        seen, scale = _met(rows), _scale(rows)
+        seen, scale = feature_counts(rows) > 0, _scale(rows)
         fields = rows.fields_by_position() if rows.fields is None else rows.fields
         if fields is not None:
             fields = renumbered(fields)
@@ -139,15 +140,8 @@ def _filled(array: np.ndarray | None, size: int, fill: Any) -> np.ndarray:
 
 def renumbered(labels: np.ndarray) -> np.ndarray:
     """The same grouping with the numbers 0, 1, 2, …."""
-    return np.searchsorted(np.unique(labels), labels).astype(np.int32)
-
-
-def _met(rows: Rows) -> np.ndarray:
-    seen, ids = np.zeros(rows.features, bool), rows.ids.ravel()
-    for first in range(0, len(ids), 2**16):  # in pieces, as NumPy widens the ids to int64
-        part = slice(first, first + 2**16)
-        seen[ids[part] if rows.values is None else ids[part][rows.values.ravel()[part] != 0]] = True
-    return seen
+    changes = labels[np.flatnonzero(np.diff(labels, prepend=-1))]  # they mostly come in runs
+    return np.searchsorted(np.unique(changes), labels).astype(np.int32)
 
 
 def _scale(rows: Rows) -> np.ndarray | None:

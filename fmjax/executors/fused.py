@@ -15,7 +15,7 @@ from fmjax.errors import Unsupported
 from fmjax.executors.arithmetic import Packing, arithmetic, pair_arithmetic
 from fmjax.executors.split import SplitStep
 from fmjax.executors.xla import xla_scores
-from fmjax.kernels.layout import one_row
+from fmjax.kernels.layout import copy_rows, one_row
 from fmjax.kernels.score import FusedScore, Scoring
 from fmjax.kernels.step import FusedStep, RowStep
 from fmjax.models.interface import Model, Tree, join, map_marked, split
@@ -117,8 +117,9 @@ class FusedTrainer:
         return jax.tree.map(aligned_copy, self._live._replace(owner=owner))
 
     def load(self, state: State) -> None:
-        parts = split(self._by_row, state._replace(owner=np.int32(0)))
-        jax.tree.map(np.copyto, (self._step.shared, self._step.rows), parts)
+        shared, rows = split(self._by_row, state._replace(owner=np.int32(0)))
+        jax.tree.map(np.copyto, self._step.shared, shared)
+        copy_rows(self._step.rows, jax.tree.map(np.asarray, rows), self._threads)
 
     def params(self) -> Tree:
         copies = jax.tree.map(aligned_copy, self._live.params)

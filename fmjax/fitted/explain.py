@@ -204,6 +204,12 @@ def _within(model: Any) -> bool:
 
 
 def _outputs(model: Any) -> list[Params]:
+    if (
+        model.target.task == "binary"
+        and model.config.model.name == "fm"
+        and not model.record.posterior
+    ):
+        return [model.params]  # which spares the copy that `fm_params` makes
     if model.target.task != "multiclass" or model.config.model.name != "fm":
         return [model.fm_params()]
     w0, w, v = model.params

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from fmjax.arrays import aligned, aligned_copy
+from fmjax.arrays import aligned
 from fmjax.errors import Unsupported
 from fmjax.kernels.builder import LINE, Int, Kernel, Tree
+from fmjax.kernels.threads import share
 from fmjax.kernels.vectors import lanes, vector_type
 from fmjax.rows import Rows
 
-MOVED_BYTES = 2**17  # at a time; NumPy buffers a copy between arrays that overlap
+COPIED_BYTES = 2**18  # of records at a time
 MAX_PARTS = 16
 ENTRIES_PER_PART = 3  # of a row, at least; or exchanging the sums costs more than making them
 RAGGED_ENTRIES_PER_PART = 8  # the end of a part of varying length is a mispredicted branch
@@ -41,20 +42,33 @@ def interleave(rows: int, like: Tree) -> tuple[Tree, np.ndarray]:
     return jax.tree.unflatten(structure, views), block
 
 
-def unpacked(tables: Tree, block: np.ndarray) -> Tree:
+def unpacked(tables: Tree, block: np.ndarray, threads: int) -> Tree:
     """Contiguous copies of views from `interleave`, whose block is given up.
 
-    A table that is most of the block is moved to its front, so it is never held twice.
+    A table that is nearly all of the block is moved to its front, so it is never held twice.
     """
     leaves, structure = jax.tree.flatten(tables)
-    copies = [None if 2 * a.nbytes > block.nbytes else aligned_copy(a) for a in leaves]
-    for at, table in enumerate(leaves):
-        if copies[at] is None:
-            copies[at] = front = block.ravel()[: table.size].view(table.dtype).reshape(table.shape)
-            step = MOVED_BYTES // table[0].nbytes
-            for first in range(0, len(table), step):
-                front[first : first + step] = table[first : first + step]
+    moved = [4 * table.nbytes > 3 * block.nbytes for table in leaves]
+    copies = [
+        np.ndarray(a.shape, a.dtype, block.data) if moves else aligned(a.shape, a.dtype)
+        for a, moves in zip(leaves, moved, strict=True)
+    ]
+    last = np.argsort(moved)  # it overwrites the others' rows, so it must also go in order
+    copy_rows([copies[i] for i in last], [leaves[i] for i in last], 1 if any(moved) else threads)
     return jax.tree.unflatten(structure, copies)
+
+
+def copy_rows(targets: Tree, sources: Tree, threads: int) -> None:
+    """Copy to or from views of `interleave`, a few rows of all tables at a time, in the cache."""
+    pairs = list(zip(*map(jax.tree.leaves, (targets, sources)), strict=True))
+    step = max(COPIED_BYTES // max(a.strides[0] for a in pairs[0]), 1)
+
+    def copy(piece: int) -> None:
+        rows = slice(piece * step, (piece + 1) * step)
+        for target, source in pairs:
+            np.copyto(target[rows], source[rows])
+
+    share(threads, -(-len(pairs[0][0]) // step), copy)
 
 
 def records(rows: int, like: Tree) -> Tree:

@@ -4,6 +4,10 @@ It follows from the rows, their order and the batch size alone. So batches that 
 planned once, in the first epoch, and the later epochs read the plan from end to end.
 """
 
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -41,45 +45,44 @@ class BatchPlan:
         private: each thread's arrays, by the names that `PlanView` takes.
     """
 
-    def __init__(self, rows: Rows, batch_size: int, part_count: int, thread_count: int) -> None:
-        self.rows, self.batch_size = rows, batch_size
-        self.parts = layout.balanced(rows, batch_size, part_count)
-        own = part_count // thread_count
-        self._cuts = [self.parts.cuts[t * own : (t + 1) * own + 1] for t in range(thread_count)]
-        if rows.starts is None:
-            entries = batch_size * max(int(cuts[-1] - cuts[0]) for cuts in self._cuts)
-        else:
-            lengths = rows.lengths
-            entries = int(np.partition(lengths, -min(batch_size, len(rows)))[-batch_size:].sum())
+    def __init__(self, rows: Rows, batch_size: int, parts: layout.Parts, thread_count: int) -> None:
+        self.batch_size, self.parts = batch_size, parts
+        own = parts.count // thread_count
+        self._cuts = [parts.cuts[t * own : (t + 1) * own + 1] for t in range(thread_count)]
+        self._layout = _layout(rows, batch_size, parts, thread_count)
+        self._most_entries = entries = self._entries(rows) * (4 + (rows.starts is not None)) // 4
         self.most_slots = min(entries, rows.features) + 1
         self.form = Form(
             own, rows.starts is not None, rows.values is not None, self.most_slots >= 2**16
         )
         self._slot_of = np.zeros(rows.features, _slot_type(self.form))
         self._scratch = [np.zeros(entries + SPARE, np.int32) for _ in self._cuts]
-        self._capacity = 0, 0
+        self._rows: Callable[[], Rows | None] = lambda: None
         self.order = np.zeros(0, np.int64)
         self._allocate(0, 0)
 
-    def arrange(self, order: np.ndarray) -> None:
-        """Cut the rows `order` into batches, none of which is planned yet."""
-        self.order = np.ascontiguousarray(order, np.int64)
-        entries = int(self.rows.lengths[order].sum()) if self.form.ragged else 0
+    def suits(self, rows: Rows, *sizes: Any) -> bool:
+        """Whether its memory can serve in place of `BatchPlan(rows, *sizes)`."""
+        return self._layout == _layout(rows, *sizes) and self._entries(rows) <= self._most_entries
+
+    def arrange(self, rows: Rows, order: np.ndarray) -> None:
+        """Cut the rows `order` into batches. If they are not those of before, none is planned."""
+        if rows is self._rows() and np.array_equal(order, self.order):
+            return
+        self._rows, self.order = weakref.ref(rows), np.ascontiguousarray(order, np.int64)
+        entries = int(rows.lengths[order].sum()) if self.form.ragged else 0
         if len(order) > self._capacity[0] or entries > self._capacity[1]:
-            self._allocate(len(order), entries)
+            self._allocate(len(order) * 9 // 8, entries * 9 // 8)
         for arrays in self.private:
             arrays["directory"][:] = arrays["filled"][:] = 0
 
-    def make(self, batches: np.ndarray) -> None:
+    def make(self, rows: Rows, batches: np.ndarray) -> None:
         """Plan those of these batches that are not planned yet."""
         missing = batches[self.private[0]["directory"][batches * RECORD + SLOTS] == 0]
         if not len(missing):
             return
-        common = {
-            **layout.Entries.arguments(self.rows),
-            **self.arguments(missing),
-            "slot_of": self._slot_of,
-        }
+        common = layout.Entries.arguments(rows) | self.arguments(missing)
+        common["slot_of"] = self._slot_of
         works = [
             _planner(self.form).bind(**common, **arrays, cuts=cuts, scratch=scratch)
             for arrays, cuts, scratch in zip(self.private, self._cuts, self._scratch, strict=True)
@@ -96,12 +99,45 @@ class BatchPlan:
             "steps": len(batches),
         }
 
+    def _entries(self, rows: Rows) -> int:
+        """The most that a thread may have in one batch."""
+        if rows.starts is None:
+            return self.batch_size * max(int(cuts[-1] - cuts[0]) for cuts in self._cuts)
+        longest = min(self.batch_size, len(rows))
+        return int(np.partition(rows.lengths, -longest)[-longest:].sum())
+
     def _allocate(self, rows: int, ragged_entries: int) -> None:
         """For the worst case. Pages that are never written take no memory."""
         self._capacity = rows, ragged_entries
         self.private = [
             _arrays(self.form, rows, self.batch_size, ragged_entries, cuts) for cuts in self._cuts
         ]
+
+
+def _layout(rows: Rows, batch_size: int, parts: layout.Parts, thread_count: int) -> tuple:
+    shape = rows.ids.shape[1:], rows.values is None, rows.features
+    return *shape, batch_size, parts.cuts.tolist(), thread_count
+
+
+_KEPT: ContextVar[Any] = ContextVar("kept plans", default=None)
+
+
+@contextmanager
+def keeping_plans(kept: MutableMapping[Rows, BatchPlan]) -> Iterator[None]:
+    """Within it, a fit takes the plan of its rows from `kept`, and leaves it there for the next."""
+    token = _KEPT.set(kept)
+    try:
+        yield
+    finally:
+        _KEPT.reset(token)
+
+
+def plan_for(rows: Rows, last: BatchPlan | None, *sizes: Any) -> BatchPlan:
+    """A kept plan of these rows, or the `last` one's memory, or `BatchPlan(rows, *sizes)`."""
+    kept = {} if _KEPT.get() is None else _KEPT.get()
+    plan = last or kept.get(rows)
+    kept[rows] = plan = plan if plan and plan.suits(rows, *sizes) else BatchPlan(rows, *sizes)
+    return plan
 
 
 def _slot_type(form: Form) -> Any:

@@ -1,7 +1,7 @@
 """The memory of the fused training step, and the calls into its kernel."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from fmjax.kernels.builder import Compiled, Tree
 from fmjax.kernels.lowering import trace
 from fmjax.kernels.pair_skeleton import PairSkeleton, StripSkeleton
 from fmjax.kernels.pairs import PairLoops
-from fmjax.kernels.plan import BatchPlan
+from fmjax.kernels.plan import BatchPlan, plan_for
 from fmjax.kernels.skeleton import BLOCK, Arithmetic, Skeleton, Variant, round_up
 from fmjax.rows import Dataset, Rows
 
@@ -46,9 +46,10 @@ class RowStep:
         `data` is typical of the rows to come.
         """
         self._f, self._built, self._row, self.batch_size = f, built, row, batch_size
-        self._part_count = layout.part_count(data)
+        self._parts = layout.balanced(data, batch_size, layout.part_count(data))
+        self._usual_width, self._plan = data.ids.shape[1:], cast(BatchPlan, None)
         useful = batch_size * data.ids.size // len(data) // ENTRIES_PER_THREAD
-        self.threads = 1 << max(min(max_threads, self._part_count, useful), 1).bit_length() - 1
+        self.threads = 1 << max(min(max_threads, self._parts.count, useful), 1).bit_length() - 1
         self.rows, self._memory = layout.interleave(data.features, row)
         if "terms" not in built:
             built["terms"] = trace(f.term, [row])[1]
@@ -59,7 +60,10 @@ class RowStep:
         """The rows that `run` takes its batches from."""
         self._data = data
         self._order: np.ndarray | None = None
-        self._plan = plan = BatchPlan(data.x, self.batch_size, self._part_count, self.threads)
+        parts, usual = self._parts, data.x.ids.shape[1:] == self._usual_width
+        if not usual:
+            parts = layout.balanced(data.x, self.batch_size, parts.count)
+        self._plan = plan = plan_for(data.x, self._plan, self.batch_size, parts, self.threads)
         examples = round_up(self.batch_size, BLOCK)
         self._common = {
             "rows": self.rows,
@@ -70,7 +74,7 @@ class RowStep:
             {"terms": layout.separate(plan.most_slots, self._terms)} for _ in range(self.threads)
         ]
         floats = data.x.ids.shape[-1] * sum(term.size for term in self._terms)
-        unrolled = self._unrolls and not plan.form.ragged and floats <= UNROLLED_FLOATS
+        unrolled = self._unrolls and usual and floats <= UNROLLED_FLOATS
         cuts = tuple(plan.parts.cuts.tolist()) if unrolled else None
         self._kernel = self._prepare(Variant(plan.form, self.threads, cuts))
 
@@ -82,14 +86,14 @@ class RowStep:
         """
         if batches is None or order is not self._order:
             self._order = order
-            self._plan.arrange(order)
+            self._plan.arrange(self._data.x, order)
             y, weight = self._data.y[order], self._data.weight
             weight = np.ones(len(order), np.float32) if weight is None else weight[order]
             targets = y if y.ndim == 1 else tuple(y.T)
             self._labels = jax.tree.map(self._padded, (targets, weight))
         if batches is None:
             batches = np.arange(-(-len(order) // self.batch_size))
-        self._plan.make(batches)
+        self._plan.make(self._data.x, batches)
         losses = np.zeros(len(batches), np.float32)
         signals = threads.signals(self.threads)
         common = self._common | self._plan.arguments(batches)
@@ -105,7 +109,7 @@ class RowStep:
         """Free all else, and return some of `rows` as contiguous arrays. No step may follow."""
         del self._plan, self._common, self._private
         self._labels = self._order = None
-        return layout.unpacked(tables, self._memory)
+        return layout.unpacked(tables, self._memory, self.threads)
 
     def snapshot(self, features: np.ndarray) -> Callable[[], None]:
         """Copy the shared arrays and the rows of `features`, and return what restores them."""

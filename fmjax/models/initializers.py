@@ -10,6 +10,9 @@ from jax import Array
 
 from fmjax.models.forms import Initializer, init_factors
 
+# From this many numbers on, each is picked from 65,536 normal draws, which is far quicker.
+RESAMPLED_FROM = 2**22
+
 
 class FactorInit(NamedTuple):
     """How factors are drawn; as for `fmjax.init`.
@@ -27,8 +30,13 @@ class FactorInit(NamedTuple):
         if not self.on_host or self.initializer != "normal":
             return _drawn(key, shape, self.initializer, self.scale)
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-        v = rng.standard_normal(shape, np.float32)
-        v *= self.scale
+        if math.prod(shape) < RESAMPLED_FROM:
+            return rng.standard_normal(shape, np.float32) * np.float32(self.scale)
+        half = rng.standard_normal(2**15, np.float32) * np.float32(self.scale)
+        draws, v = np.append(half, -half), np.empty(shape, np.float32)
+        for part in np.array_split(v.reshape(-1), v.size // 2**16):
+            bits = rng.bit_generator.random_raw(len(part) // 4 + 1).view(np.uint16)
+            draws.take(bits[: len(part)], out=part, mode="wrap")
         return v
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from fmjax.data.shards import Shards
 from fmjax.errors import InputError
+from fmjax.executors.counting import feature_counts
 from fmjax.rows import Dataset, Rows, entry_count
 
 ENTRIES_PER_PART = 2**23  # between two chances for Ctrl-C, a checkpoint and the progress bar
@@ -63,7 +64,7 @@ class InMemory:
     def counts(self) -> np.ndarray:
         x = self.sample.x
         return (
-            x.counts(self.sample.weight)
+            feature_counts(x, self.sample.weight)
             if isinstance(x, Rows)
             else np.full(x.shape[1], self.weight)
         )
