@@ -120,9 +120,9 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     seed: Natural = 0
     start: str | None = None
 
-    optimizer: Literal["adagrad", "rowwise_adagrad", "adam", "rmsprop", "sgd", "ftrl", "custom"] = (
-        "adagrad"
-    )
+    optimizer: Literal[
+        "auto", "adagrad", "rowwise_adagrad", "adam", "rmsprop", "sgd", "ftrl", "custom"
+    ] = "auto"
     learning_rate: Positive | None = None
     schedule: Literal["constant", "linear", "cosine", "exponential"] | None = None
     clip: Positive | None = None

@@ -28,14 +28,15 @@ def _train(
     y: np.ndarray,
     rank: int = 16,
     model: str = "fm",
-    optimizer: str = "adagrad",
+    optimizer: str | None = None,
+    hidden: tuple[int, ...] = (16, 16),  # the network of torchfm's examples
     **options: object,
 ):
     import jax
     import optax
 
-    built = fmjax.get_model(model, hidden=[16, 16])  # the network of torchfm's examples
-    transformation = (getattr(fmjax, optimizer, None) or getattr(optax, optimizer))(0.03)
+    built = fmjax.get_model(model, hidden=hidden)
+    transformation = optimizer and (getattr(fmjax, optimizer, None) or optax.adagrad)(0.03)
     options = {"optimizer": transformation, "l2": 100.0, "task": "binary", "model": built} | options
     return fmjax.train(
         built.init(jax.random.key(0), x.features, x.ids.shape[-1], rank), x, y, **options
@@ -51,7 +52,7 @@ def _epochs(train: Callable) -> dict:
 
 def epoch(work: Workload, **options: object) -> dict:
     x, y, *_ = _rows(work)
-    epochs = 4 if work.rows > 10**5 else 12
+    epochs = 3 if options.get("model") else 6 if work.rows > 10**5 else 12
     return _epochs(lambda: _train(x, y, epochs=epochs, **options))
 
 
@@ -59,6 +60,7 @@ def converge(work: Workload) -> dict:
     """(seconds so far, validation log loss) after each epoch of four settings, as xLearn has."""
     x, y, *held = _rows(work)
     options, curve = {"validation": tuple(held), "epochs": 2, "early_stopping": False}, []
+    options["optimizer"] = "rowwise_adagrad"
     for batch_size, l2 in product((512, 1024), (30.0, 100.0)):
         history = _train(x, y, batch_size=batch_size, l2=l2, **options).history
         seconds = np.cumsum([epoch["seconds"] for epoch in history])
@@ -120,9 +122,10 @@ def _reloaded(estimator: object) -> "fmjax.Fitted":
         return fmjax.load(folder + "/model")
 
 
-def score_function(work: Workload) -> dict:
+def score_function(work: Workload, model: str = "fm", hidden: tuple[int, ...] = (64,)) -> dict:
     x, y, *_ = _rows(work)
-    scorer = fmjax.Scorer(_train(x[:10_000], y[:10_000], epochs=1).params)
+    params = _train(x[:10_000], y[:10_000], model=model, hidden=hidden, epochs=1).params
+    scorer = fmjax.Scorer(params, model=fmjax.get_model(model, hidden=hidden))
     return timed(lambda: scorer(x))
 
 

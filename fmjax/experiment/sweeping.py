@@ -3,11 +3,13 @@
 import json
 import tomllib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -26,6 +28,7 @@ from fmjax.experiment.streaming import streams
 from fmjax.files import StrPath, atomic
 from fmjax.io.manifest import SWEEP_FILES, Manifest
 from fmjax.io.overlap import check_outputs
+from fmjax.kernels.plan import keeping_plans
 from fmjax.markup import printable
 from fmjax.metrics import HIGHER_IS_BETTER, RANKING
 from fmjax.objectives import BUILT_IN, METRICS, OBJECTIVES
@@ -80,9 +83,12 @@ def sweep(
     settings = load_config(config, overrides)
     if settings.sweep is None or settings.train.start:
         raise InputError("a sweep needs a [sweep] table, and cannot go on from train.start")
+    if out is not None and settings.train.optimizer == "auto" and _began_with_adagrad(Path(out)):
+        settings = with_keys(settings, optimizer="adagrad")
     plan = settings.sweep
+    assert plan is not None
     by_number = numbered(candidates := trials(settings))
-    runner = _Runner(code, settings.sweep)
+    runner = _Runner(code, plan)
     metric = runner.metric(list(by_number.values()))
     folder = None if out is None else Path(out)
     if folder:
@@ -132,6 +138,7 @@ class _Runner:
         self.code, self.plan = code.checked(), plan
         self._inputs = lru_cache(1)(read_inputs)
         self._jobs: dict[Any, Job] = {}
+        self._plans: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self._settled: dict[str, tuple[Method, dict[str, str]]] = {}
 
     def metric(self, configs: list[Config]) -> str:
@@ -157,7 +164,9 @@ class _Runner:
 
     def run(self, config: Config, fold: int | None) -> Run:
         method = self._method(config)[0]
-        return solve(self._job(method, fold), method)
+        job = self._job(method, fold)
+        with keeping_plans(self._plans):
+            return solve(job, method)
 
     def record(self, name: str, config: Config, fold: int | None) -> Record:
         record = {"name": name, "config": plain(self.code.named_in(config)), "fold": fold}
@@ -249,6 +258,14 @@ def _claim(folder: Path, config: Config, candidates: list[Config], same_code: bo
         raise InputError(
             f"{folder} holds earlier trials; if your code is unchanged, pass same_code=True"
         )
+
+
+def _began_with_adagrad(folder: Path) -> bool:
+    """Release 0.2.0 wrote that default into sweep.toml, and the rest of its trials must match."""
+    with suppress(OSError, ValueError, KeyError):
+        began = tomllib.loads((folder / "sweep.toml").read_text("utf-8"))
+        return bool(began["train"]["optimizer"] == "adagrad")
+    return False
 
 
 def _describes(marker: str, heading: str, config: Config) -> bool:

@@ -52,3 +52,9 @@ def rowwise_adagrad(
 
     scaling = optax.GradientTransformation(init, update)
     return optax.chain(scaling, optax.scale_by_learning_rate(learning_rate))
+
+
+def is_rowwise(state: optax.OptState) -> bool:
+    """Whether an optimiser's state holds that of `rowwise_adagrad`."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, RowwiseAdagradState))
+    return any(isinstance(node, RowwiseAdagradState) for node in nodes)

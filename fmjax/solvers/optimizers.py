@@ -25,6 +25,8 @@ OPTIMIZERS: dict[str, tuple[float, Callable[..., optax.GradientTransformation]]]
     "ftrl": (0.15, lambda rate, l1: ftrl(rate, l1=l1)),
 }
 
+ADAGRADS = ("adagrad", "rowwise_adagrad")
+
 # The share of the run that is done → the factor of the rate.
 SCHEDULES: dict[str, Callable[[Any], Any]] = {
     "constant": lambda done: 1.0,

@@ -178,6 +178,8 @@ def check_same(then: dict[str, Any], now: dict[str, Any], run: Path, idle: set[s
     if CODE not in then:  # version 1 did not record the user's code
         own = [key for key, value in now.items() if key == CODE or str(value).startswith("custom")]
         own += [key for key in then if key.partition(".")[2] in idle]
+        if (then.get("train.optimizer"), now.get("train.optimizer")) == ("adagrad", "auto"):
+            own.append("train.optimizer")  # its default, which such a run keeps
         then = then | {key: now.get(key) for key in own}
     if changed := [key for key in then | now if then.get(key) != now.get(key)]:
         raise InputError(f"{run} cannot be resumed: {', '.join(changed)} changed since it began")

@@ -21,12 +21,13 @@ from fmjax.solvers.optimizers import OPTIMIZERS, named_optimizer
 from fmjax.solvers.ranking import RANKING_LOSSES, RankingSgd
 from fmjax.solvers.sgd import State
 from fmjax.training.checkpoints import check_shapes
+from fmjax.training.defaults import default_batch_size
 from fmjax.training.driver import ModelLearner
 from fmjax.training.epochs import Plan, TrainState, prefixed
 from fmjax.training.feeds import Batches, InMemory
 from fmjax.training.method import Method
 from fmjax.training.rank_problem import RankProblem
-from fmjax.training.sgd_learner import SgdLearner, default_batch_size
+from fmjax.training.sgd_learner import SgdLearner
 
 DEFAULTS = {"softmax": (128, 10.0), "bpr": (32, 2.0)}  # negatives, λ
 ROWS_TO_SEE, EPOCHS = 4_000_000, (5, 30)  # by default, within these bounds
@@ -61,9 +62,10 @@ class SampledFit(SgdLearner, ModelLearner):
         self._l2 = min(l2, feed.weight**0.5 / 25) if settings.l2 == "auto" else settings.l2
         planned = settings.epochs or int(np.clip(ROWS_TO_SEE // feed.rows, *EPOCHS))
         batch_size = min(settings.batch_size or default_batch_size(feed.rows), feed.rows)
+        optimizer_name = "adagrad" if settings.optimizer == "auto" else settings.optimizer
         optimizer = named_optimizer(
-            settings.optimizer,
-            settings.learning_rate or RATE * OPTIMIZERS[settings.optimizer][0],
+            optimizer_name,
+            settings.learning_rate or RATE * OPTIMIZERS[optimizer_name][0],
             schedule=settings.schedule or "linear",
             steps=planned * -(-feed.rows // batch_size),
             clip=settings.clip,

@@ -16,16 +16,17 @@ from fmjax.models import registry
 from fmjax.models.interface import Tree, map_marked, split
 from fmjax.objectives import add_offsets
 from fmjax.rows import Dataset, Rows
-from fmjax.solvers.optimizers import OPTIMIZERS, named_optimizer
+from fmjax.solvers.optimizers import ADAGRADS, OPTIMIZERS, named_optimizer
 from fmjax.solvers.sgd import Sgd
 from fmjax.training import l2_tuning, warm_start
+from fmjax.training.defaults import default_batch_size, default_optimizer
 from fmjax.training.driver import ModelLearner
 from fmjax.training.epochs import Plan, TrainState, prefixed
 from fmjax.training.feeds import Batches, InMemory, OnDisk
 from fmjax.training.folds import mean_over_copies, side_by_side
 from fmjax.training.method import Method
 from fmjax.training.problem import Problem, needs_tuning_rows
-from fmjax.training.sgd_learner import Epoch, Hardware, Score, SgdLearner, default_batch_size
+from fmjax.training.sgd_learner import Epoch, Hardware, Score, SgdLearner
 
 FOLDED_FLOATS = 2_000_000  # in the tables, at most, for each fold to have a copy
 MAX_EPOCHS = 100  # with early stopping
@@ -108,7 +109,7 @@ class SgdFit(SgdLearner, ModelLearner):
         )
         params = self._params(data, counts)
         opt_state = None
-        if self._earlier and self._earlier.optimizer == settings.optimizer:
+        if self._earlier and self._earlier.optimizer == self._optimizer_name:
             opt_state = warm_start.optimizer_state(optimizer, params, self._earlier, problem.origin)
         self.begin(
             params, opt_state, l2_tuning.per_feature(self._model, penalties[0], self._groups)
@@ -119,7 +120,7 @@ class SgdFit(SgdLearner, ModelLearner):
         l2 = state.penalties[min(state.best_epoch or state.epoch, len(state.penalties)) - 1]
         arrays = warm_start.saved_state(self.result.opt_state)
         counts = self.counts.astype(np.float32)
-        progress = Progress(self._settings.optimizer, arrays, counts, l2, self._rate)
+        progress = Progress(self._optimizer_name, arrays, counts, l2, self._rate)
         return self._problem.fitted(self._method, self.result.params, progress=progress)
 
     def evaluation(self, problem: Any) -> dict[str, Any] | None:
@@ -155,7 +156,7 @@ class SgdFit(SgdLearner, ModelLearner):
     def _can_fold(self) -> bool:
         """The folds would share all but the tables, which is harmless only for a bias."""
         shared = jax.tree.leaves(split(self._model.tables, self._one_feature)[0])
-        plain = self._settings.optimizer == "adagrad" and self._method.code.callback is None
+        plain = self._optimizer_name in ADAGRADS and self._method.code.callback is None
         small = self._problem.features * self._floats_per_feature <= FOLDED_FLOATS
         return plain and small and len(shared) == 1 and isinstance(self._problem.everything.x, Rows)
 
@@ -186,7 +187,7 @@ class SgdFit(SgdLearner, ModelLearner):
     def _optimizer(self, steps: int) -> optax.GradientTransformation:
         settings = self._settings
         return self._method.code.optimizer or named_optimizer(
-            settings.optimizer,
+            self._optimizer_name,
             self._rate,
             schedule=settings.schedule or "constant",
             steps=steps,
@@ -195,8 +196,20 @@ class SgdFit(SgdLearner, ModelLearner):
         )
 
     @cached_property
+    def _optimizer_name(self) -> str:
+        """A model or a checkpoint goes on with the Adagrad that its state is for."""
+        if self._settings.optimizer != "auto":
+            return self._settings.optimizer
+        if self._earlier and self._earlier.optimizer in ADAGRADS:
+            return self._earlier.optimizer
+        if self._method.rules < 2 or not isinstance(self._problem.everything.x, Rows):
+            return "adagrad"
+        problem = self._problem
+        return default_optimizer(self._model, self._one_feature, problem.features, problem.rows)
+
+    @cached_property
     def _rate(self) -> float:
-        name, earlier, x = self._settings.optimizer, self._earlier, self._problem.everything.x
+        name, earlier, x = self._optimizer_name, self._earlier, self._problem.everything.x
         if self._settings.learning_rate or name not in OPTIMIZERS:
             return self._settings.learning_rate or 0.0
         if earlier and earlier.optimizer == name:

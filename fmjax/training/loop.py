@@ -15,12 +15,14 @@ from fmjax.losses import Loss
 from fmjax.models.fm import FM
 from fmjax.models.interface import Model, Tree
 from fmjax.objectives import BUILT_IN, DEFAULT_LOSS, OBJECTIVES, Task, find_objective
-from fmjax.rows import Dataset, checked_input
+from fmjax.rows import Dataset, Rows, checked_input
+from fmjax.solvers.adagrad import is_rowwise
 from fmjax.solvers.optimizers import named_optimizer
 from fmjax.solvers.sgd import Gradient, Sgd, State, Updates
+from fmjax.training.defaults import default_batch_size, default_optimizer
 from fmjax.training.epochs import Plan, TrainState, prefixed, run_epochs
 from fmjax.training.feeds import Batches, InMemory
-from fmjax.training.sgd_learner import Epoch, Hardware, Score, SgdLearner, default_batch_size
+from fmjax.training.sgd_learner import Epoch, Hardware, Score, SgdLearner
 from fmjax.user_code import UserCode
 
 
@@ -87,7 +89,8 @@ def train(
         task: "binary" or "regression". It sets the metrics and the default loss.
         weight: [rows] sample weights. A row of weight 0 is left out.
         validation: (x, y) or (x, y, weight), scored after each epoch.
-        optimizer: any optax transformation, Adagrad by default. A schedule counts steps.
+        optimizer: any optax transformation; a schedule counts steps. By default it is Adagrad,
+            row-wise on large data.
         loss: in place of the task's: a name, an objective from `make_loss`, or a function of
             (score, target). Early stopping watches it by default. The targets are not scaled.
         opt_state: to go on from, such as an earlier `Result.state.opt_state`.
@@ -96,7 +99,8 @@ def train(
             of the rows of `x` that hold it.
         epochs: at most this many passes over the rows.
         batch_size: rows in a step; by default about a 128th of them, from 16 to 1024.
-        shuffle: take the rows in a new random order each epoch.
+        shuffle: take the rows in a new random order each epoch. From 50,000 rows on, the batches
+            are drawn once, and only their order changes.
         seed: of the shuffling.
         early_stopping: with `validation`, stop after `patience` epochs without a better
             `monitor` (log loss or RMSE by default), and restore the best state. A gain of less
@@ -131,7 +135,13 @@ def train(
         assert held_out is not None
         return prefixed("validation", goal.evaluate(score(held_out.x), held_out.y, held_out.weight))
 
-    optimizer = named_optimizer("adagrad", 0.1) if optimizer is None else optimizer
+    if optimizer is None:
+        name = "adagrad"
+        if opt_state is not None:
+            name = "rowwise_adagrad" if is_rowwise(opt_state) else name
+        elif isinstance(feed.sample.x, Rows):
+            name = default_optimizer(model, params, features, feed.rows)
+        optimizer = named_optimizer(name, 0.1)
     learner = SgdLearner(
         Sgd(optimizer, goal.objective.loss(), model.current(), gradient, updates),
         feed,

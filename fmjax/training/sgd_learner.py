@@ -10,7 +10,7 @@ import numpy as np
 
 from fmjax.executors.choice import Executor, Trainer, make_trainer
 from fmjax.executors.scoring import Scorer
-from fmjax.machine import accelerator
+from fmjax.executors.xla import rows_of
 from fmjax.models.interface import Tree
 from fmjax.solvers.sgd import Sgd, State
 from fmjax.training.checkpoints import check_shapes
@@ -28,16 +28,6 @@ class Hardware(NamedTuple):
     threads: int | None = None
     devices: int | str | None = None
     shard_tables: bool = False
-
-
-def default_batch_size(rows: int) -> int:
-    """About 128 steps an epoch, within 16 to 1024 rows: larger batches cost accuracy.
-
-    An accelerator idles on so few, so where the rows are many it takes up to 8192.
-    """
-    most = 8192 if accelerator() else 1024
-    size = min(max(1 << int(rows // 128).bit_length(), 16), 1024)
-    return max(size, min(1 << int(rows // 4096).bit_length(), most))
 
 
 class SgdLearner(Learner):
@@ -96,6 +86,8 @@ class SgdLearner(Learner):
 
     def steps(self, epoch: int, skip: int) -> Iterator[tuple[np.ndarray, float]]:
         for data, order, batches, done in self.feed.parts(self.batches, epoch, skip):
+            if self.plan.epochs == 1:  # no batch comes again, so no plan of it need be kept
+                order, batches = rows_of(order, batches, self.batches.size), None
             yield self.trainer.run(data, order, batches), done
 
     def measure(self, epoch: int, loss: float) -> dict[str, float]:

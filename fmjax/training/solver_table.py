@@ -82,8 +82,8 @@ SOLVERS = {
         ("ranking",),
     ),
 }
-# These only say what a solver that lacks the key does anyway.
-_HARMLESS = {"early_stopping": False, "stream": False, "average": False}
+# These only say what a solver that lacks the key does anyway. Stored configs name Adagrad.
+_HARMLESS = {"early_stopping": False, "stream": False, "average": False, "optimizer": "adagrad"}
 
 
 def takes(solver: Solver, key: str) -> bool:
@@ -97,7 +97,7 @@ def choose_solver(config: Config, has_sides: bool = False) -> Solver:
     Ranking takes ALS unless the loss, a feature or a setting needs gradient steps.
     """
     name, given = config.train.solver, changed(config)
-    given = {key: value for key, value in given.items() if value is not _HARMLESS.get(key, ...)}
+    given = {key: value for key, value in given.items() if value != _HARMLESS.get(key, ...)}
     if config.data.task == "ranking":
         if name != "optax":
             raise InputError(

@@ -57,6 +57,8 @@ def small_groups(monkeypatch):
 def test_it_takes_the_steps_of_xla_and_threads_change_no_bit(name, kind, small_groups, rng):
     rows, model = rows_of(kind, rng), model_named(name)
     params = model.init(jax.random.key(0), rows.features, 6, 3)
+    # Off the kink of a ReLU, where rounding decides the gradient.
+    params = jax.tree.map(lambda a: np.float32(a + rng.normal(0, 0.1, a.shape)), params)
     optimizer = optax.adam(optax.cosine_decay_schedule(0.01, 9), eps=1e-3)
     options = {"task": "binary", "l2": 1.0, "epochs": 2, "batch_size": 90, "model": model}
     options |= {"y": rng.integers(0, 2, 300), "weight": rng.integers(0, 9, 300)}

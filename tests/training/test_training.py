@@ -263,7 +263,7 @@ def test_fixed_batches_are_planned_once_and_give_the_steps_of_xla(
     weight[::7], planned, make = 0, [], plan._planner
     monkeypatch.setattr(plan, "_planner", lambda form: planned.append(form) or make(form))
     options = {"task": "binary", "batch_size": 200, "l2": 1.0, "weight": weight, "threads": 2}
-    fmjax.train(params, rows, y, epochs=1, **options)
+    fmjax.train(params, rows, y, epochs=2, **options)
     first, planned[:] = len(planned), []
     fused, xla = (fmjax.train(params, rows, y, epochs=4, executor=e, **options) for e in EXECUTORS)
     assert "2 threads" in fused.reason and len(planned) == first
