@@ -126,19 +126,20 @@ def _blocks(file: DataFile) -> Iterator[tuple[int, bytearray]]:
 
 
 def _scan(file: DataFile, offset: int, block: bytearray, buckets: int) -> Piece:
-    from fmjax.kernels.compiler import numba_function
+    from fmjax.io import scanner  # which imports LLVM
 
     if len(block) >= 2**31:
         raise InputError(f"{file.name} has a line of more than 2 GB")
-    text = np.frombuffer(block, np.uint8).ctypes
     out = np.zeros(6, np.int64)
-    numba_function("fmjax.io.scanner", "counter", 3)(text, len(block), out.ctypes)
+    given = {"text": np.frombuffer(block, np.uint8), "size": len(block), "out": out}
+    scanner.counter().bind(**given)(0)
     lines, room = out[:2].tolist()
     labels = np.empty(lines)
     starts = np.empty(lines + 1, np.int64)
     ids, values, fields = (np.empty(room, kind) for kind in (np.int32, np.float32, np.int32))
-    arrays = (array.ctypes for array in (labels, starts, ids, values, fields, out))
-    numba_function("fmjax.io.scanner", "scanner", 9)(text, len(block), buckets, *arrays)
+    out[:] = 0
+    given |= {"labels": labels, "starts": starts, "ids": ids, "values": values, "fields": fields}
+    scanner.scanner().bind(**given, buckets=buckets, powers=scanner.POWERS)(0)
     status, at, rows, entries, with_field, not_one = out.tolist()
     if status:
         with open_bytes(file) as stream:

@@ -102,7 +102,7 @@ def test_an_error_in_any_thread_reaches_the_caller():
         threads.run_on(2, lambda number: 1 / (1 - number))
 
 
-def test_a_cached_scanner_needs_no_numba(tmp_path):
+def test_the_scanner_needs_no_numba(tmp_path):
     (path := tmp_path / "rows.svm").write_text("1 3:0.5\n")
     assert as_source(path).rows.flat_values.tolist() == [0.5]
     code = f"""if True:
