@@ -4,6 +4,7 @@ Hu, Koren and Volinsky (2008). The pairs that a user did not take weigh more for
 each penalty follows its row's total weight, as in Rendle, Krichene, Zhang and Koren (2022).
 """
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,12 @@ class Half:
 
     def loss(self, own: np.ndarray, other: np.ndarray) -> float:
         """The mean of (1 − score)² over a sample of the pairs taken."""
+        rows, columns = self._sample
+        errors = 1 - np.einsum("rk,rk->r", own.take(rows, 0), other.take(columns, 0))
+        return float(np.sum(errors**2)) / len(errors)
+
+    @cached_property
+    def _sample(self) -> tuple[np.ndarray, np.ndarray]:
         starts, ids, _ = self._taken
         at = np.arange(0, len(ids), -(-len(ids) // 10_000))
-        scores = np.einsum("rk,rk->r", own[starts.searchsorted(at, "right") - 1], other[ids[at]])
-        return float(np.mean((1 - scores) ** 2))
+        return starts.searchsorted(at, "right") - 1, ids[at].astype(np.intp)

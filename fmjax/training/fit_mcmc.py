@@ -185,10 +185,8 @@ class GibbsFit(_SweepFit):
         chain, sweep = (epoch - 1) // self.sweeps, (epoch - 1) % self.sweeps + 1
         row: dict[str, float] = {"chain": chain} if self._chains > 1 else {}
         row |= {"epoch": sweep, "loss": loss}
-        traces[chain, sweep - 1] = [
-            loss,
-            *np.asarray(now.scores[self._watched]) - np.mean(now.cuts),
-        ]
+        traces[chain, sweep - 1, 0] = loss
+        traces[chain, sweep - 1, 1:] = now.scores[self._watched] - now.cuts.sum() / len(now.cuts)
         if self._kind == "regression":
             row["noise"] = self._problem.target.scale / float(now.alpha) ** 0.5
         if sweep in kept:
