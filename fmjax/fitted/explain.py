@@ -137,9 +137,12 @@ def background_of(model: Any, x: Any, weight: np.ndarray | None) -> Background |
     """The means over the rows `x`, or over a random sample of them if they are many."""
     try:
         names = _players(model)[1]
-        outputs = _outputs(model)
+        # `fm_params` would copy the tables, to put them in the target's units.
+        as_trained = model.target.task != "multiclass" and model.record.posterior is None
+        outputs = [model.params] if as_trained else _outputs(model)
     except InputError:
         return None
+    scale = model.target.scale if as_trained else 1
     size = len(names) * outputs[0].v.shape[1] * len(outputs)
     count = max(MEAN_WORK // max(size, 1), MIN_MEAN_ROWS)
     rows = (
@@ -157,7 +160,7 @@ def background_of(model: Any, x: Any, weight: np.ndarray | None) -> Background |
             for total, part in zip(sums, parts, strict=True):
                 total += np.einsum("r,r...->...", shares[done : done + len(part)], part)
             done += len(parts[0])
-        means.append(sums)
+        means.append([sums[0] * scale, sums[1] * scale**0.5])
     return Background(*(np.array(arrays, np.float32) for arrays in zip(*means, strict=True)))
 
 
@@ -204,12 +207,6 @@ def _within(model: Any) -> bool:
 
 
 def _outputs(model: Any) -> list[Params]:
-    if (
-        model.target.task == "binary"
-        and model.config.model.name == "fm"
-        and not model.record.posterior
-    ):
-        return [model.params]  # which spares the copy that `fm_params` makes
     if model.target.task != "multiclass" or model.config.model.name != "fm":
         return [model.fm_params()]
     w0, w, v = model.params

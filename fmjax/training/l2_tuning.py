@@ -70,7 +70,7 @@ class Tuner:
         lengths = x.lengths if isinstance(x, Rows) else np.full(len(x), x.shape[1])
         self._width = max(int(min(lengths.max(), np.ceil(4 * lengths.mean()))), 1)
         self._rows = np.flatnonzero(lengths <= self._width)  # long rows would pad all the others
-        self._size = min(bucket(len(self._rows), 4), bucket(max(ENTRIES / self._width, 256), 2))
+        self._size = min(bucket(len(self._rows), 2), bucket(max(ENTRIES / self._width, 256), 2))
 
     def __call__(self, epoch: Epoch) -> None:
         rows = np.sort(np.random.default_rng(epoch.number).permutation(self._rows)[: self._size])
