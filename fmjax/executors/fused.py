@@ -104,7 +104,7 @@ class FusedTrainer:
     def score(self, x: Rows) -> np.ndarray:
         if self._scorer:
             return self._scorer(x)
-        return xla_scores(self._model, self.params(), x, self._threads)
+        return xla_scores(self._model, jax.device_put(self.params()), x, self._threads)
 
     def run(self, data: Dataset, order: np.ndarray, batches: Any = None) -> np.ndarray:
         if data is not self._data:
@@ -122,8 +122,7 @@ class FusedTrainer:
         copy_rows(self._step.rows, jax.tree.map(np.asarray, rows), self._threads)
 
     def params(self) -> Tree:
-        copies = jax.tree.map(aligned_copy, self._live.params)
-        return jax.device_put(copies, may_alias=True)
+        return jax.tree.map(aligned_copy, self._live.params)
 
     def gather(self, ids: np.ndarray) -> Tree:
         return map_marked(lambda table: table[ids], self._model.tables, self._live.params)

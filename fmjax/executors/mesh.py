@@ -14,8 +14,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fmjax.arrays import bucket, pad
+from fmjax.arrays import aligned, bucket, pad
 from fmjax.errors import InputError
+from fmjax.executors.large_tables import BLOCK_ROWS, LargeTable, ShardedTable
 from fmjax.executors.xla import STEPS, in_batches, repeat, rows_of, xla_scores
 from fmjax.models.interface import Model, Tree, map_marked
 from fmjax.rows import Batch, Dataset, Rows
@@ -82,6 +83,9 @@ class MeshTrainer:
                 f"sharding needs row updates: {analysis.obstacle or 'the input is dense'}"
             )
         marks = sgd.by_row(analysis.row_state)._replace(owner=True) if shard else None
+        self._is_large = any(isinstance(a, LargeTable) for a in jax.tree.leaves(state.params))
+        if self._is_large:
+            state = self._started_by_shard(sgd, state, marks)
         if state.opt_state is None:
             state = state._replace(opt_state=sgd.initial_on_host(state.params, analysis.row_state))
         state = state._replace(owner=np.zeros(self._features, np.int32))
@@ -155,9 +159,14 @@ class MeshTrainer:
         )
 
     def export(self) -> State:
-        return jax.tree.map(self._whole, self._marks, self._state)
+        if not self._is_large:
+            return jax.tree.map(self._whole, self._marks, self._state)
+        return jax.tree.map(self._in_place, self._marks, self._state)
 
-    state = export
+    def state(self) -> State:
+        leaves, structure = jax.tree.flatten(self.export())
+        leaves = [a.mapped() if isinstance(a, ShardedTable) else a for a in leaves]
+        return jax.tree.unflatten(structure, leaves)
 
     def load(self, state: State) -> None:
         self._state = jax.tree.map(self._put, self._marks, state)
@@ -165,15 +174,39 @@ class MeshTrainer:
     def snapshot(self, features: np.ndarray) -> Callable[[], None]:
         return partial(setattr, self, "_state", jax.tree.map(jnp.copy, self._state))
 
+    def _started_by_shard(self, sgd: Sgd, state: State, marks: Any) -> State:
+        """Each device makes the optimiser's state of its own rows."""
+        params = jax.tree.map(self._put, marks.params, state.params)
+        shardings = jax.tree.map(self._sharding, marks.opt_state)
+        both = params, jax.jit(sgd.optimizer.init, out_shardings=shardings)(params)
+        return State._make([*jax.tree.map(self._in_place, marks[:2], both), *state[2:]])
+
+    def _sharding(self, sharded: bool) -> NamedSharding:
+        return NamedSharding(self._mesh, PartitionSpec(AXIS) if sharded else PartitionSpec())
+
     def _put(self, sharded: bool, array: Any) -> Array:
-        array = np.asarray(array)
+        if isinstance(array, ShardedTable):
+            return array.array
+        array = array if isinstance(array, LargeTable) else np.asarray(array)
         if not sharded:
-            whole = NamedSharding(self._mesh, PartitionSpec())
-            return jax.make_array_from_callback(array.shape, whole, lambda _: array.copy())
+            return jax.make_array_from_callback(
+                array.shape, self._sharding(False), lambda _: array.copy()
+            )
         rows = -(-len(array) // self._count)
+
+        def shard(index: Any) -> np.ndarray:
+            out, first = aligned((rows, *array.shape[1:]), array.dtype), index[0].start
+            end = min(first + rows, len(array))
+            for block in range(first - first % BLOCK_ROWS, end, BLOCK_ROWS):
+                low, high = max(block, first), max(min(block + BLOCK_ROWS, end), first)
+                out[low - first : high - first] = array[low:high]
+            return out
+
         shape = rows * self._count, *array.shape[1:]
-        sharding = NamedSharding(self._mesh, PartitionSpec(AXIS))
-        return jax.make_array_from_callback(shape, sharding, lambda at: pad(array[at].copy(), rows))
+        return jax.make_array_from_callback(shape, self._sharding(True), shard)
+
+    def _in_place(self, sharded: bool, array: Array) -> Any:
+        return ShardedTable(self._features, array) if sharded else _here(array)
 
     def _whole(self, sharded: bool, array: Array) -> np.ndarray:
         """On the host. No device ever holds more than its shard and a slice of the others'."""

@@ -15,16 +15,19 @@ import numpy as np
 
 from fmjax.data.rules import RULES
 from fmjax.errors import InputError, Interrupted
+from fmjax.executors.large_tables import ShardedTable
 from fmjax.io.manifest import CHECKPOINTS, Manifest
 
 VERSION = 2
 CODE = "your code"  # the key of its fingerprints in a run's identity
+SHARDED = "sharded"  # the folder of the tables that the hosts write together, as .npy files
 PARTIAL = ".partial"  # the folder in which a checkpoint is written
 Saved = tuple[dict[str, Any], dict[str, Any]]  # JSON, and pytrees of arrays by name
 
 
 class Checkpoints:
-    """Saves every `seconds`, and at Ctrl-C or SIGTERM. Only the first host writes.
+    """Saves every `seconds`, and at Ctrl-C or SIGTERM. Only the first host writes,
+    except that each writes its own rows of large sharded tables.
 
     Attributes:
         identity: the settings and the data's hash, which a resumed run must share.
@@ -51,6 +54,9 @@ class Checkpoints:
         path = self.folder / str(numbers[-1])
         try:
             arrays = _checkpointer().restore(path)
+            for file in path.glob(f"{SHARDED}/*.npy"):
+                name, leaf = file.stem.split(".")
+                arrays.setdefault(name, {})[leaf] = np.load(file, mmap_mode="r")
             record = json.loads(np.asarray(arrays.pop("record")).tobytes())
         except Exception as error:  # orbax and its storage raise many kinds
             raise InputError(f"{path} is damaged: {_first_line(error)}") from None
@@ -73,9 +79,7 @@ class Checkpoints:
         """Call this wherever training could go on from."""
         due, stop = _agreed([time.monotonic() - self._last >= self.seconds, self._interrupted])
         if due or stop:
-            problem = self._write(*saved())
-            if _agreed([problem is not None])[0]:
-                raise OSError(f"{self.folder}: {problem or 'no checkpoint'}; earlier ones are kept")
+            self._write(*saved())
             self._last = time.monotonic()
         if stop:
             raise Interrupted(f"interrupted; add --resume to go on from {self.folder}")
@@ -114,34 +118,55 @@ class Checkpoints:
             for number, handler in earlier.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _write(self, state: dict[str, Any], trees: dict[str, Any]) -> str | None:
-        """Returns what went wrong, if anything did."""
-        if jax.process_index():
-            return None
-        record = {"version": VERSION, "identity": self.identity(), "state": state}
-        text = json.dumps(
-            record | {"rules": self.rules},
-            default=lambda array: array.tolist(),
-        )
-        arrays: dict[str, Any] = {"record": np.frombuffer(text.encode(), np.uint8)}
+    def _write(self, state: dict[str, Any], trees: dict[str, Any]) -> None:
+        """Raises OSError on every host if any could not do its part."""
+        sharded: dict[str, ShardedTable] = {}
+        arrays: dict[str, Any] = {}
         for name, tree in trees.items():
-            if leaves := jax.tree.leaves(tree):
-                arrays[name] = {str(i): np.asarray(leaf) for i, leaf in enumerate(leaves)}
-        keep, problem = str(max(self._numbers(), default=0)), None
-        try:
+            for i, leaf in enumerate(jax.tree.leaves(tree)):
+                if isinstance(leaf, ShardedTable):
+                    sharded[f"{SHARDED}/{name}.{i}.npy"] = leaf
+                else:
+                    arrays.setdefault(name, {})[str(i)] = np.asarray(leaf)
+        first_host, scratch = jax.process_index() == 0, self.folder / PARTIAL / "next"
+        keep = str(max(self._numbers(), default=0)) if first_host else "0"
+        number = str(int(keep) + 1)
+
+        def begin() -> None:
+            record = {"version": VERSION, "identity": self.identity(), "state": state}
+            text = json.dumps(record | {"rules": self.rules}, default=lambda array: array.tolist())
             self._remove_all_but(keep)
-            name = str(int(keep) + 1)
-            self._manifest.claim(map(_listed, [PARTIAL, name]))
-            (self.folder / PARTIAL).mkdir(parents=True)
-            _checkpointer().save(self.folder / PARTIAL / name, arrays)
-            (self.folder / PARTIAL / name).rename(self.folder / name)
-            keep = name
+            self._manifest.claim(map(_listed, [PARTIAL, number]))
+            scratch.parent.mkdir(parents=True)
+            _checkpointer().save(scratch, arrays | {"record": np.frombuffer(text.encode(), "u1")})
+            for file, table in sharded.items():
+                (scratch / SHARDED).mkdir(exist_ok=True)
+                table.create(scratch / file)
+
+        def write_own_rows() -> None:
+            for file, table in sharded.items():
+                table.write(scratch / file)
+
+        try:
+            self._together(begin, first_host)
+            self._together(write_own_rows, True)
+            self._together(lambda: scratch.rename(self.folder / number), first_host)
+        finally:
+            if first_host:
+                with contextlib.suppress(OSError):
+                    self._remove_all_but(str(max(self._numbers(), default=0)))
+
+    def _together(self, work: Callable[[], Any], takes_part: bool) -> None:
+        """Do some of the writing, and wait for the other hosts."""
+        problem = None
+        try:
+            if takes_part:
+                work()
         except Exception as error:
             full = "No space" in str(error) or "ENOSPC" in str(error)
             problem = "the disk is full" if full else f"cannot write ({_first_line(error)})"
-        with contextlib.suppress(OSError):
-            self._remove_all_but(keep)
-        return problem
+        if _agreed([problem is not None])[0]:
+            raise OSError(f"{self.folder}: {problem or 'no checkpoint'}; earlier ones are kept")
 
     def _remove_all_but(self, keep: str | None) -> None:
         self._manifest.delete(_listed(name) for name in self._entries() if name != keep)

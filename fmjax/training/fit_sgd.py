@@ -1,6 +1,6 @@
 """Fit a problem by gradient descent, with the defaults that need no tuning."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +8,8 @@ import numpy as np
 import optax
 
 from fmjax.errors import InputError
+from fmjax.executors.choice import device_count
+from fmjax.executors.large_tables import BLOCK_ROWS, BlockTable
 from fmjax.fitted.evaluation import measure
 from fmjax.fitted.model import Fitted, with_outputs
 from fmjax.fitted.record import Progress
@@ -29,6 +31,7 @@ from fmjax.training.problem import Problem, needs_tuning_rows
 from fmjax.training.sgd_learner import Epoch, Hardware, Score, SgdLearner
 
 FOLDED_FLOATS = 2_000_000  # in the tables, at most, for each fold to have a copy
+SHARDED_FLOATS = 2**26  # in sharded tables, at least, for no host to hold them whole
 MAX_EPOCHS = 100  # with early stopping
 EPOCHS = 20  # without
 UPDATE_EPOCHS = 1  # when going on from a model
@@ -242,8 +245,9 @@ class SgdFit(SgdLearner, ModelLearner):
             return 1
         return min(shards.weight / sum(shards.sizes) if shards else given.mean(), 1)
 
-    def _init(self, features: int) -> Tree:
+    def _init(self, features: int, block: int | None = None) -> Tree:
         key, fields = jax.random.key(self._settings.seed), len(self._problem.encoder.columns)
+        key = key if block is None else jax.random.fold_in(key, block)
         return self._model.init(key, features, fields, self._method.config.model.rank)
 
     @cached_property
@@ -260,12 +264,39 @@ class SgdFit(SgdLearner, ModelLearner):
         tables, origin = self._model.tables, self._problem.origin
         if start := self._method.start:
             return map_marked(lambda table: warm_start.grown(table, origin), tables, start.params)
-        params = jax.tree.map(lambda a: np.require(a, requirements="W"), self._init(len(counts)))
-        map_marked(lambda table: table.__setitem__(counts == 0, 0), tables, params)
+        params = self._drawn(counts[:1] if self._by_shard else counts)
         bias = params.get("w0") if isinstance(params, dict) else getattr(params, "w0", None)
         if bias is not None:
             bias[...] = self._task.best_constant(data.y, data.weight)
+        if not self._by_shard:
+            return params
+
+        def block(leaf: int, number: int) -> np.ndarray:
+            own = counts[number * BLOCK_ROWS :][:BLOCK_ROWS]
+            return jax.tree.leaves(self._drawn(own, number))[leaf]
+
+        leaves, structure = jax.tree.flatten(params)
+        for leaf in np.flatnonzero(jax.tree.leaves(tables)).tolist():
+            leaves[leaf] = BlockTable(len(counts), leaves[leaf], partial(block, leaf))
+        return jax.tree.unflatten(structure, leaves)
+
+    def _drawn(self, counts: np.ndarray, block: int | None = None) -> Tree:
+        params = self._init(len(counts), block)
+        params = jax.tree.map(lambda a: np.require(a, requirements="W"), params)
+        map_marked(lambda table: table.__setitem__(counts == 0, 0), self._model.tables, params)
         return params
+
+    @cached_property
+    def _by_shard(self) -> bool:
+        """Whether no host holds the tables whole. Only the normal start can be drawn by block."""
+        settings, method = self._settings, self._method
+        large = self._problem.features * self._floats_per_feature >= SHARDED_FLOATS
+        fresh = (
+            not (method.start or method.code.model) and method.config.model.initializer == "normal"
+        )
+        return (
+            large and fresh and settings.shard_tables and device_count(settings.devices, True) > 1
+        )
 
     def _check(self) -> None:
         problem = self._problem
@@ -274,5 +305,9 @@ class SgdFit(SgdLearner, ModelLearner):
                 f"{self._method.config.model.name} needs two fields or more: columns of a table, "
                 "libffm text, or sparse rows with one id of each field in each"
             )
-        features = problem.features
-        check_fits(features, self._floats_per_feature, lambda: f"there are {features:,} features")
+        features, hosts = problem.features, jax.process_count() if self._by_shard else 1
+        check_fits(
+            features,
+            -(-self._floats_per_feature // hosts),
+            lambda: f"there are {features:,} features",
+        )

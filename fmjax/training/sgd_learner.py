@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from fmjax.executors.choice import Executor, Trainer, make_trainer
+from fmjax.executors.large_tables import LargeTable
 from fmjax.executors.scoring import Scorer
 from fmjax.executors.xla import rows_of
 from fmjax.models.interface import Tree
@@ -163,7 +164,8 @@ class Epoch:
     @cached_property
     def params(self) -> Tree:
         """A copy, made only if it is wanted."""
-        return self._learner.trainer.params()
+        params = self._learner.trainer.params()
+        return params if self._learner.executor != "fused" else jax.device_put(params)
 
     def gather(self, ids: np.ndarray) -> Tree:
         """The parameters with each table cut down to the rows `ids`, without a whole copy."""
@@ -180,6 +182,6 @@ class Epoch:
 
 def _as_array(leaf: Any) -> Any:
     """A NumPy leaf in the type that JAX would give it, without moving it."""
-    if isinstance(leaf, jax.Array):
+    if isinstance(leaf, jax.Array | LargeTable):
         return leaf
     return np.asarray(leaf, jax.dtypes.canonicalize_dtype(np.result_type(leaf)))

@@ -1,11 +1,13 @@
 """Streaming, several devices and hosts, and lowering for accelerators."""
 
+import gc
 import io
 import os
 import re
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -16,6 +18,7 @@ import pytest
 from planted import clicks, field_rows, ragged_rows, random_params
 
 import fmjax
+from fmjax.executors import large_tables, mesh
 from fmjax.executors.choice import make_trainer
 from fmjax.executors.mesh import _batches
 from fmjax.experiment import streaming
@@ -23,6 +26,7 @@ from fmjax.fitted import evaluation
 from fmjax.io import delimited, sources, sparse_text, writers
 from fmjax.rows import Dataset
 from fmjax.solvers.sgd import Sgd
+from fmjax.training import fit_sgd
 
 FRAME = clicks(3001).drop(columns="rating")
 FIT = "fit train.csv --target clicked stream=true epochs=3"
@@ -136,37 +140,66 @@ def test_nothing_of_the_vocabularys_size_crosses_between_devices(shard, rng):
     assert crossing and max(int(n) for shapes in crossing for n in re.findall(r"\d+", shapes)) <= 64
 
 
-def test_two_processes_on_loopback_match_one(command):
-    FRAME.to_csv("train.csv", index=False)
-    command(FIT, "--out", "one")
+def start_hosts(*arguments):
+    """Two processes on loopback, for which any sharded table counts as large."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    line = [
-        sys.executable,
-        "-m",
-        "fmjax",
-        *FIT.split(),
-        "shard_tables=true",
-        "checkpoint_seconds=0",
-        "--out",
-        "two",
-    ]
-    line += ["--coordinator", address, "--hosts", "2", "--host-id"]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    hosts = [
-        subprocess.Popen([*line, i], env=environment, stdout=subprocess.PIPE, text=True)
-        for i in "01"
-    ]
+    code = """if True:
+        import sys, fmjax.cli, fmjax.training.fit_sgd
+        fmjax.training.fit_sgd.SHARDED_FLOATS = 0
+        sys.exit(fmjax.cli.main())
+    """
+    line = [sys.executable, "-c", code, *arguments, "--coordinator", address, "--hosts", "2"]
+    options = {"env": os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}}
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return [subprocess.Popen([*line, "--host-id", i], **options) for i in "01"]
+
+
+def finish(hosts):
     try:
-        printed = [host.communicate(timeout=200)[0] for host in hosts]
+        return [(host.communicate(timeout=200)[0], host.returncode) for host in hosts]
     finally:
         for host in hosts:
             host.kill()
-    assert [host.returncode for host in hosts] == [0, 0] and "4 devices" in printed[0]
+
+
+@four_devices
+def test_two_processes_match_one_after_one_is_lost_and_they_resume(command, monkeypatch):
+    monkeypatch.setattr(fit_sgd, "SHARDED_FLOATS", 0)
+    FRAME.to_csv("train.csv", index=False)
+    line = FIT.replace("epochs=3", "epochs=6 patience=6 shard_tables=true")
+    command(line, "--out", "one")
+    arguments = [*line.split(), "checkpoint_seconds=0", "--out", "two", "--resume"]
+    hosts = start_hosts(*arguments)
+    while not list(Path("two/checkpoints").glob("[2-9]/sharded/best.*")):
+        assert hosts[0].poll() is None
+        time.sleep(0.005)
+    hosts[1].kill()
+    assert all(status for _, status in finish(hosts)) and not Path("two/metrics.json").exists()
+
+    (printed, first), (_, second) = finish(start_hosts(*arguments))
+    assert (first, second) == (0, 0) and "4 devices" in printed
     np.testing.assert_allclose(
         *(fmjax.load(run).decision_function(FRAME) for run in ("one", "two")), atol=2e-4
     )
+
+
+@four_devices
+def test_large_tables_are_drawn_by_block_and_come_back_mapped(monkeypatch, tmp_path):
+    monkeypatch.setenv("FMJAX_CACHE", str(tmp_path))
+    monkeypatch.setattr(fit_sgd, "SHARDED_FLOATS", 0)
+    for module in (fit_sgd, large_tables, mesh):
+        monkeypatch.setattr(module, "BLOCK_ROWS", 7)
+    options = {"shard_tables": True, "epochs": 2, "early_stopping": False, "average": False}
+    x, y = FRAME.drop(columns="clicked"), FRAME.clicked
+    three, four = (fmjax.FMClassifier(2, devices=n, **options).fit(x, y) for n in (3, 4))
+    np.testing.assert_allclose(three.predict_proba(x), four.predict_proba(x), atol=1e-4)
+    assert len(np.unique(four.model_.params.v, axis=0)) == len(four.model_.params.v)
+    assert isinstance(four.model_.params.v.base, np.memmap)
+    del three, four
+    gc.collect()
+    assert not list(tmp_path.glob("tables/*"))
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
