@@ -137,6 +137,31 @@ CASES = [
     ),
 ]
 
+NETWORKS = [("NFM", "nfm"), ("FwFM", "fwfm"), ("DeepFM", "deepfm")]
+
+# For release.py, which times each against an earlier release as well.
+RELEASE_CASES = [
+    Case("release", name, ours, peer, options)
+    for name, ours, peer, options in [
+        ("FM epoch", "epoch", "xlearn_epoch", work()),
+        ("FM epoch, plain Adagrad", "epoch", None, work(optimizer="adagrad")),
+        ("`fit`, one epoch", "fit", None, work()),
+        ("FFM epoch, rank 4", "epoch", "xlearn_epoch", work(model="ffm", rank=4)),
+        *(
+            (f"{title} {what}, 250,000 rows", job, None, work(250_000, model=name, hidden=[64]))
+            for what, job in [("epoch", "epoch"), ("scoring", "score_function")]
+            for title, name in NETWORKS
+        ),
+        ("command, 5 epochs", "fit_command", "xlearn_fit", work(epochs=5)),
+        ("epoch, rank 64", "epoch", "xlearn_epoch", work(rank=64)),
+        ("epoch, uniform ids, 100,000 rows", "epoch", "xlearn_epoch", work(MEDIUM, "uniform")),
+        ("epoch, 200 fields, 100,000 rows", "epoch", "xlearn_epoch", work(MEDIUM, "wide")),
+        ("epoch, ragged text, 100,000 rows", "epoch", "xlearn_epoch", sparse(MEDIUM)),
+        ("Gibbs `fit`, 1,000 rows", "gibbs", "myfm_fit", sampling(SMALL)),
+        ("ranker `fit`, 1,000 rows", "rank", "implicit_rank", pairs(SMALL)),
+    ]
+]
+
 # For an accelerator. PyTorch uses it too.
 DEVICE_CASES = [
     *(

@@ -52,7 +52,7 @@ def _epochs(train: Callable) -> dict:
 
 def epoch(work: Workload, **options: object) -> dict:
     x, y, *_ = _rows(work)
-    epochs = 3 if options.get("model") else 6 if work.rows > 10**5 else 12
+    epochs = 2 if options.get("model") else 6 if work.rows > 10**5 else 12
     return _epochs(lambda: _train(x, y, epochs=epochs, **options))
 
 

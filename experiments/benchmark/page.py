@@ -18,17 +18,20 @@ def duration(seconds: float) -> str:
     return f"{seconds / size:.3g} {unit}"
 
 
+def peer_name(job: str) -> str:
+    return OURS.get(job) or PEERS.get(job) or PEERS.get(job.split("_")[0], job.split("_")[0])
+
+
 def row(found: dict) -> str:
     """Where a cell has two figures, ours is the first."""
     ours, peer, job = found["ours"], found.get("peer", {}), found["peer_job"] or ""
-    name = OURS.get(job) or PEERS.get(job) or PEERS.get(job.split("_")[0], job.split("_")[0])
 
     def both(key: str, style: str) -> str:
         return " / ".join(format(side[key], style) for side in (ours, peer) if side.get(key))
 
     figures = [key for key in ours if key not in ("seconds", "cold", "peak_gb")]
     against = (
-        [name, duration(peer["seconds"]), f"{peer['seconds'] / ours['seconds']:.1f}×"]
+        [peer_name(job), duration(peer["seconds"]), f"{peer['seconds'] / ours['seconds']:.1f}×"]
         if peer
         else [""] * 3
     )

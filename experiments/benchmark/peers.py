@@ -92,7 +92,9 @@ def xlearn_epoch(work: Workload, rank: int = 16, model: str = "fm") -> dict:
     if work.rows < 10**5:  # too quick for its log
         _, one, many = (_xlearn(work, kind=model, k=rank, epoch=n) for n in (1, 1, 201))
         return {"seconds": (many["total"] - one["total"]) / 200, "peak_gb": many["peak_gb"]}
-    found = _xlearn(work, kind=model, k=rank, epoch=3 if work.rows > 10**5 else 12)
+    found = _xlearn(
+        work, kind=model, k=rank, epoch=2 if model == "ffm" else 3 if work.rows > 10**5 else 12
+    )
     return {"seconds": float(np.mean(found["epochs"][1:, -1])), "peak_gb": found["peak_gb"]}
 
 

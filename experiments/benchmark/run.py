@@ -29,19 +29,35 @@ def call(python: str, side: str, job: str, options: str) -> dict:
     return json.loads(output.splitlines()[-1])
 
 
-def measure(case: Case, args: argparse.Namespace) -> dict:
-    def prepared(options: dict) -> str:
-        """Files are written here, so that no job's peak memory includes that."""
-        if "shape" in options:
-            work = Workload(args.folder, options["shape"], options["rows"])
-            work.make()
-            if re.search("xlearn|command|stream|read", f"{case.ours} {case.peer}"):
-                work.text("train", options.get("model") == "ffm")
-        return json.dumps(options | {"folder": str(args.folder)})
+def prepared(case: Case, options: dict, folder: Path) -> str:
+    """A job's options as JSON. Files are written here, so that no job's peak includes that."""
+    if "shape" in options:
+        work = Workload(folder, options["shape"], options["rows"])
+        work.make()
+        if re.search("xlearn|command|stream|read", f"{case.ours} {case.peer}"):
+            work.text("train", options.get("model") == "ffm")
+    return json.dumps(options | {"folder": str(folder)})
 
+
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("patterns", nargs="*", default=[""], help="of 'group: name'")
+    parser.add_argument("--peers", help="the Python that has the peers")
+    parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"), help="for scratch")
+    parser.add_argument("--clicks", help="a click log of 1.2 M rows to use: .npz of ids, y, dims")
+
+
+def prepare_folder(args: argparse.Namespace) -> None:
+    args.folder.mkdir(parents=True, exist_ok=True)
+    if args.clicks:
+        shutil.copy(args.clicks, Workload(args.folder, "clicks", 1_000_000).path)
+
+
+def measure(case: Case, args: argparse.Namespace) -> dict:
     found = {"group": case.group, "name": case.name, "peer_job": case.peer}
-    found["ours"] = call(sys.executable, "ours", case.ours, prepared(case.options))
-    options = prepared(case.peer_options or case.options)
+    found["ours"] = call(
+        sys.executable, "ours", case.ours, prepared(case, case.options, args.folder)
+    )
+    options = prepared(case, case.peer_options or case.options, args.folder)
     if case.peer and case.peer.startswith("ours:"):
         found["peer"] = call(sys.executable, "ours", case.peer.removeprefix("ours:"), options)
     elif case.peer and args.peers:
@@ -56,16 +72,11 @@ def measure(case: Case, args: argparse.Namespace) -> dict:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("patterns", nargs="*", default=[""], help="of 'group: name'")
-    parser.add_argument("--peers", help="the Python that has the peers")
+    add_data_arguments(parser)
     parser.add_argument("--torch", help="the Python that has PyTorch, if it is another")
     parser.add_argument("--device", action="store_true", help="the cases for an accelerator")
-    parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"), help="for scratch")
-    parser.add_argument("--clicks", help="a click log of 1.2 M rows to use: .npz of ids, y, dims")
     args = parser.parse_args()
-    args.folder.mkdir(parents=True, exist_ok=True)
-    if args.clicks:
-        shutil.copy(args.clicks, Workload(args.folder, "clicks", 1_000_000).path)
+    prepare_folder(args)
     cases, name = (DEVICE_CASES, "device") if args.device else (CASES, "results")
     saved = args.folder / f"{name}.json"
     results = json.loads(saved.read_text()) if saved.exists() else {}

@@ -55,10 +55,14 @@ def timed_process(code: str, *arguments: object, before: Callable[[], Any] = dic
 
 
 def serve(jobs: dict[str, Any]) -> None:
-    """`python side.py JOB OPTIONS_JSON` prints the job's figures as its last line."""
+    """`python side.py JOB OPTIONS_JSON` prints the job's figures as its last line.
+
+    With a further argument, it does so once for each line of its input.
+    """
     options = json.loads(sys.argv[2])
     folder = options.pop("folder")
     if "shape" in options:
         options["work"] = Workload(folder, options.pop("shape"), options.pop("rows"))
-    found = jobs[sys.argv[1]](**options)
-    print("\n" + json.dumps({"peak_gb": peak_gb()} | found))
+    for _ in sys.stdin if sys.argv[3:] else [None]:
+        found = jobs[sys.argv[1]](**options)
+        print("\n" + json.dumps({"peak_gb": peak_gb()} | found), flush=True)
