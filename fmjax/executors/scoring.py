@@ -47,8 +47,10 @@ class Scorer:
                 return self._fused(x)
             except Unsupported:
                 self._fused = None
-        if self._executor == "fused" and not isinstance(x, Rows):
-            raise InputError("the fused executor scores only sparse rows")
+        if self._executor == "fused":
+            raise InputError(
+                "the fused executor scores only sparse rows, in float32, of a model that it can lower"
+            )
         return xla_scores(self._model, self._on_device, x, self._threads)
 
     @cached_property

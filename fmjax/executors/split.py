@@ -50,7 +50,7 @@ class SplitStep(RowStep):
         self._head = head = Head(sgd, packing, f.update_shared, shared, row)
         update_row = partial(_update_by_scalars, f.update_row, head.state.like[1])
         super().__init__(f._replace(update_row=update_row), built, row, data, *more)
-        self._pools, self._uses_fields = packing.pools, sgd.model.uses_fields
+        self._pools = packing.pools
         self._words = np.zeros(head.state.size, np.int32)
         self.shared = jax.tree.map(lambda a: a[None], head.state.unpack(self._words)[1])
         self._scalars, self._scalar_memory = layout.interleave(1, head.state.scalars[1:])
@@ -63,7 +63,7 @@ class SplitStep(RowStep):
         width = x.ids.shape[1] if x.starts is None else _padded_width(x)
         shape = self._groups, self._group_size, *(() if pools else (width,))
         # Where the fields are the same in every row, XLA is given them as constants.
-        fields = x.column_fields() if self._uses_fields and not pools else np.arange(width)
+        fields = np.arange(width) if pools or x.fields is None else x.column_fields()
         valued = not pools and (x.starts is not None or x.values is not None)
         buffers = {
             "inputs": [aligned((*shape, *term.shape)) for term in self._terms],

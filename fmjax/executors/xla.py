@@ -182,7 +182,7 @@ def _scores(model: Model, params: Tree, x: Any, width: int, threads: int) -> np.
     per_row = floats * max(width, 1) if sparse else floats
     step = bucket(max(1, min(SCORED_ENTRIES // max(width, 1), SCORED_FLOATS // per_row)), 2)
     tile = bucket(max(CACHED_FLOATS / per_row, 16), 2) if sparse and not accelerator() else step
-    fixed = x.column_fields() if sparse and model.uses_fields else np.arange(width)
+    fixed = x.column_fields() if sparse and x.fields is not None else np.arange(width)
     fixed_fields = None if fixed is None else tuple(fixed.tolist())
 
     def score(first: int) -> np.ndarray:

@@ -27,7 +27,8 @@ def attention_init(key, features, fields, rank):
 
 def model_named(name):
     if name == "own":
-        return fmjax.make_model(attention_init, attention)
+        # The true fields must reach it even if it does not say that it uses them.
+        return replace(fmjax.make_model(attention_init, attention), uses_fields=False)
     return fmjax.get_model(name, hidden=[5], init_scale=0.3)
 
 
