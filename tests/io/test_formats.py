@@ -102,8 +102,9 @@ def test_json_lines_keep_long_ids_local_times_and_absent_keys(tmp_path, small_pa
     assert last["id"].cell(-1) == 2**64 - 2 and last["id"].place(len(last) - 1).endswith("t:202")
 
 
-def test_xlearns_commas_separate_sparse_entries(load):
-    found = load("1,0:1,3:0.5\n0,2:1\n")
+@pytest.mark.parametrize("text", ["1,0:1,3:0.5\n0,2:1\n", "1 0:1,3:0.5\n0 2:1,\n"])
+def test_xlearns_commas_separate_sparse_entries(load, text):
+    found = load(text)
     assert dense(found.rows).tolist() == [[1, 0, 0, 0.5], [0, 0, 1, 0]]
     assert load("1,0:1:1,5:2:0.5\n0,5:0:1\n").rows.fields.tolist() == [5, 0, 5]
     assert load("1,12:30,13:45\n0,09:15,10:00\n").names == ["0", "1", "2"]  # clock times
