@@ -58,7 +58,7 @@ class StepMaker:
             except Unsupported as obstacle:
                 self._obstacle = str(obstacle)
         if not splits:
-            raise Unsupported(self._obstacle)
+            raise Unsupported(f"{self._obstacle}, and a split step would be no faster here")
         if model.pool and not model.pairs:
             with suppress(Unsupported):
                 return step(whole=False, pools=True)

@@ -49,7 +49,7 @@ class Scorer:
                 self._fused = None
         if self._executor == "fused":
             raise InputError(
-                "the fused executor scores only sparse rows, in float32, of a model that it can lower"
+                "the fused executor scores only sparse rows, in float32, with a model that pools"
             )
         return xla_scores(self._model, self._on_device, x, self._threads)
 
