@@ -131,8 +131,14 @@ class FusedTrainer:
         jax.tree.map(np.copyto, self._live.penalty, penalty)
 
     def state(self) -> State:
+        """An optimiser's state as large as the tables stays as views of the idle buffers."""
         shared, rows = split(self._by_row, self._live)
-        state = join(self._by_row, jax.tree.map(np.array, shared), self._step.release(rows))
+        sizes = [sum(a.nbytes for a in jax.tree.leaves(tree)) for tree in rows[:2]]
+        if 2 * sizes[1] < sizes[0]:
+            rows = self._step.release(rows)
+        else:
+            rows = rows._replace(params=self._step.release(rows.params))
+        state = join(self._by_row, jax.tree.map(np.array, shared), rows)
         owner = np.zeros(self._model.features(state.params), np.int32)
         return state._replace(params=jax.device_put(state.params, may_alias=True), owner=owner)
 
