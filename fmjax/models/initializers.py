@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,6 +13,8 @@ from fmjax.models.forms import Initializer, init_factors
 
 # From this many numbers on, each is picked from 65,536 normal draws, which is far quicker.
 RESAMPLED_FROM = 2**22
+# From this many on, JAX draws a block at a time, as its generator needs twice the result's memory.
+BLOCKED_FROM = 2**22
 
 
 class FactorInit(NamedTuple):
@@ -42,7 +45,19 @@ class FactorInit(NamedTuple):
 
 @partial(jax.jit, static_argnums=(1, 2))  # so that no step in between makes a copy of the table
 def _drawn(key: Array, shape: tuple[int, ...], initializer: Initializer, scale: float) -> Array:
-    return init_factors(key, (shape[0], math.prod(shape[1:])), initializer, scale).reshape(shape)
+    rows, width = shape[0], math.prod(shape[1:])
+    if initializer != "normal" or rows * width < BLOCKED_FROM:
+        return init_factors(key, (rows, width), initializer, scale).reshape(shape)
+    size = min(max(2**18 // width, 1), rows)
+
+    def draw_block(i: Array, table: Array) -> Array:
+        """The last block is moved back to fit."""
+        block = init_factors(jax.random.fold_in(key, i), (size, width), initializer, scale)
+        return jax.lax.dynamic_update_slice_in_dim(
+            table, block.reshape(-1, *shape[1:]), i * size, 0
+        )
+
+    return jax.lax.fori_loop(0, -(-rows // size), draw_block, jnp.zeros(shape, jnp.float32))
 
 
 def linear_init(features: int) -> dict[str, Any]:

@@ -75,8 +75,11 @@ def test_the_kernel_counts_as_numpy_does(ragged, monkeypatch, rng):
         np.testing.assert_array_equal(counting.feature_counts(rows, weight), rows.counts(weight))
 
 
-def test_many_factors_start_normal_and_independent():
-    v = initializers.FactorInit(on_host=True).factors(jax.random.key(0), (2**19 + 1, 8)) / 0.01
+@pytest.mark.parametrize("on_host", [False, True])
+def test_many_factors_start_normal_and_independent(on_host):
+    start = initializers.FactorInit(on_host=on_host)
+    v = np.asarray(start.factors(jax.random.key(0), (2**19 + 1, 8))) / 0.01
+    assert v[-1].all() and not np.array_equal(v[0], v[2**15])
     np.testing.assert_allclose([v.mean(), np.mean(v**2), np.mean(v**4) / 3], [0, 1, 1], atol=0.06)
     np.testing.assert_allclose(np.corrcoef(v.T), np.eye(8), atol=0.01)
 
