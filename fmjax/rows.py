@@ -180,7 +180,7 @@ class Rows:
     def fields_by_position(self) -> np.ndarray | None:
         """If every row has m features and each keeps its place, the places are fields."""
         if self.starts is None and len(self):
-            firsts = column_ranges(self.ids)[0][1:]
+            firsts = _by_column(np.minimum, self.ids)[1:]
             return np.repeat(np.arange(len(firsts) + 1), np.diff([0, *firsts, self.features]))
         lengths = self.lengths
         if not self.ids.size or (lengths != lengths[0]).any():
@@ -269,16 +269,18 @@ def checked_input(x: Any, features: int) -> Rows | np.ndarray:
 
 def column_ranges(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest id of each column."""
+    return _by_column(np.minimum, ids), _by_column(np.maximum, ids)
+
+
+def _by_column(extreme: np.ufunc, ids: np.ndarray) -> np.ndarray:
     rows, width = ids.shape
     if not ids.size:
-        return np.arange(width), np.arange(width)
+        return np.arange(width)
     if rows < 4096 or not ids.flags.c_contiguous:
-        return ids.min(0), ids.max(0)
+        return extreme.reduce(ids)
     # NumPy reduces long rows several times faster than short ones, so lay 64 rows end to end.
-    wide = ids[: rows // 64 * 64].reshape(-1, 64 * width)
-    rest = ids[-64:]
-    low = np.minimum(wide.min(0).reshape(64, width), rest).min(0)
-    return low, np.maximum(wide.max(0).reshape(64, width), rest).max(0)
+    wide = extreme.reduce(ids[: rows // 64 * 64].reshape(-1, 64 * width))
+    return extreme.reduce(extreme(wide.reshape(64, width), ids[-64:]))
 
 
 def _one_sound_row(ids: Any, values: Any, starts: Any, features: int) -> bool:

@@ -141,7 +141,9 @@ def _filled(array: np.ndarray | None, size: int, fill: Any) -> np.ndarray:
 def renumbered(labels: np.ndarray) -> np.ndarray:
     """The same grouping with the numbers 0, 1, 2, …."""
     changes = labels[np.flatnonzero(np.diff(labels, prepend=-1))]  # they mostly come in runs
-    return np.searchsorted(np.unique(changes), labels).astype(np.int32)
+    distinct = np.unique(changes)
+    in_order = np.array_equal(distinct, range(len(distinct)))
+    return (labels if in_order else distinct.searchsorted(labels)).astype(np.int32)
 
 
 def _scale(rows: Rows) -> np.ndarray | None:

@@ -47,7 +47,7 @@ def starting(model: Model, params: Tree, groups: int, learnt: bool) -> np.ndarra
 def per_feature(model: Model, l2: np.ndarray, groups: np.ndarray) -> Tree:
     """[tables, groups] penalties as the `l2` of the training loop."""
     shared, tables = split(model.tables, model.tables)
-    leaves = [row.astype(np.float32)[groups] for row in l2]
+    leaves = [row.astype(np.float32).take(groups) for row in l2]
     return join(model.tables, shared, jax.tree.unflatten(jax.tree.structure(tables), leaves))
 
 
