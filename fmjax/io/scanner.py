@@ -70,7 +70,7 @@ class _Scanner:
     """Emits the kernel. A float64 is carried as its bits."""
 
     def __init__(self) -> None:
-        self.k = k = Kernel()
+        self.k = k = Kernel(keeps_denormals=True)
         self.text, self.buckets = k.integers("text", _BYTES), k.integer("buckets")
         self.powers, self.labels, self.starts, self.out = (
             k.integers(name, _WORDS) for name in ("powers", "labels", "starts", "out")

@@ -180,7 +180,7 @@ class Kernel:
     The arrays given while building fix only types, row shapes and stated strides.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_denormals: bool = False) -> None:
         module = ir.Module()
         function = ir.Function(module, ir.FunctionType(VOID, [POINTER, I64]), compiler.ENTRY)
         self.entry = ir.IRBuilder(function.append_basic_block())
@@ -191,7 +191,7 @@ class Kernel:
         self._literals: list[float] = []
         self._literal_base = self.entry.load(function.args[0], typ=POINTER)
         self._traces: dict[Any, Any] = {}
-        self._float_mode = self._flush_denormals()
+        self._float_mode = None if keeps_denormals else self._flush_denormals()
 
     def integer(self, name: str) -> Int:
         self._names.append(name)

@@ -102,6 +102,10 @@ def test_json_lines_keep_long_ids_local_times_and_absent_keys(tmp_path, small_pa
     assert last["id"].cell(-1) == 2**64 - 2 and last["id"].place(len(last) - 1).endswith("t:202")
 
 
+def test_the_smallest_sparse_values_are_not_rounded_to_zero(load):
+    assert load("1 0:1e-40\n").rows.flat_values.tolist() == [np.float32(1e-40)]
+
+
 @pytest.mark.parametrize("text", ["1,0:1,3:0.5\n0,2:1\n", "1 0:1,3:0.5\n0 2:1,\n"])
 def test_xlearns_commas_separate_sparse_entries(load, text):
     found = load(text)
