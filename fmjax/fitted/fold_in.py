@@ -156,6 +156,7 @@ def _by_descent(
         design = np.column_stack([np.ones(len(mine.y)), mine.others])
         if model.target.task == "ranking":
             design = np.pad(items[1][mine.y], [(0, 0), (1, 0)])
+        design = design.astype(np.float64)  # rounding must not outweigh a small penalty
         curvature = 1.0 if model.target.task == "regression" else 0.25
         hessian = curvature * (design.T * mine.weight) @ design + np.diag(penalty)
         basis = np.linalg.inv(np.linalg.cholesky(hessian))
