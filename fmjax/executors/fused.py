@@ -86,7 +86,8 @@ class FusedTrainer:
         leaves, structure = jax.tree.flatten(small)
         shapes = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves)
         maker = _step_maker(sgd, structure, shapes)
-        self._by_row, self._data = by_row, _ = maker.by_row, data
+        self._by_row = by_row = maker.by_row
+        self._data = data
         if state.opt_state is None:
             state = state._replace(opt_state=sgd.initial_on_host(state.params, by_row.opt_state))
         shared, rows = split(by_row, state._replace(owner=np.int32(0)))
@@ -131,10 +132,12 @@ class FusedTrainer:
         jax.tree.map(np.copyto, self._live.penalty, penalty)
 
     def state(self) -> State:
-        """An optimiser's state as large as the tables stays as views of the idle buffers."""
+        """The final state. A large optimiser state is not copied, but stays in the buffers."""
         shared, rows = split(self._by_row, self._live)
-        sizes = [sum(a.nbytes for a in jax.tree.leaves(tree)) for tree in rows[:2]]
-        if 2 * sizes[1] < sizes[0]:
+        table_bytes, optimizer_bytes = (
+            sum(a.nbytes for a in jax.tree.leaves(tree)) for tree in (rows.params, rows.opt_state)
+        )
+        if 2 * optimizer_bytes < table_bytes:
             rows = self._step.release(rows)
         else:
             rows = rows._replace(params=self._step.release(rows.params))

@@ -179,14 +179,14 @@ class PlanView:
         self._entry_value = k.table("entry_value", like["entry_value"]).columns
 
     def enter(self, step: Int) -> None:
-        self.step, self.record = step, self.batches[step] * RECORD
+        record = self.batches[step] * RECORD
         self.first = self.batches[step] * self.batch_size
         self.examples = (self.length - self.first).at_most(self.batch_size)
-        entry = self.directory[self.record + FIRST_ENTRY]
+        entry = self.directory[record + FIRST_ENTRY]
         self.entry_slot = self._entry_slot.starting_at(entry)
         self.entry_value = self._entry_value and self._entry_value.starting_at(entry)
-        self.slot_id = self._slot_id.starting_at(self.directory[self.record + FIRST_SLOT])
-        self.slots = self.directory[self.record + SLOTS]
+        self.slot_id = self._slot_id.starting_at(self.directory[record + FIRST_SLOT])
+        self.slots = self.directory[record + SLOTS]
         following = self.batches[(step + 1).at_most(self.steps - 1)] * RECORD
         self._next_slot_id = self._slot_id.starting_at(self.directory[following + FIRST_SLOT])
         self._next_slots = self.directory[following + SLOTS]

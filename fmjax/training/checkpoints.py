@@ -26,8 +26,9 @@ Saved = tuple[dict[str, Any], dict[str, Any]]  # JSON, and pytrees of arrays by 
 
 
 class Checkpoints:
-    """Saves every `seconds`, and at Ctrl-C or SIGTERM. Only the first host writes,
-    except that each writes its own rows of large sharded tables.
+    """Saves every `seconds`, and at Ctrl-C or SIGTERM.
+
+    The first host writes them, except that each host writes its own rows of large sharded tables.
 
     Attributes:
         identity: the settings and the data's hash, which a resumed run must share.
