@@ -23,7 +23,7 @@ from fmjax.rows import MAX_FEATURES, Rows
 BLOCK = 2**21  # bytes scanned at a time
 _ENTRY = re.compile(r"(?:\S+\s+)?(?:qid:\S+\s+)?-?\d+:[^\s,;|:]+(?::[^\s,;|:]+)?(?:\s|$)")
 _WITH_COMMAS = re.compile(
-    r"(?:[-+\d.eE]+, *|[-+]?[\d.]+ +)?\d+:[-+\d.:eE]+(?:[, ] *\d+:[-+\d.:eE]+)*,?"
+    r"(?:[-+\d.eE]+, *|[-+]?[\d.]+\s+)?\d+:[-+\d.:eE]+(?:[,\s]\s*\d+:[-+\d.:eE]+)*,?"
 )
 _CLOCK_TIMES = re.compile(r"(?:[-+\d.]+,)?(?:\d\d?:\d\d(?::\d\d)?,?)+")
 _CAUSES = [

@@ -106,9 +106,9 @@ def test_the_smallest_sparse_values_are_not_rounded_to_zero(load):
     assert load("1 0:1e-40\n").rows.flat_values.tolist() == [np.float32(1e-40)]
 
 
-@pytest.mark.parametrize("text", ["1,0:1,3:0.5\n0,2:1\n", "1 0:1,3:0.5\n0 2:1,\n"])
-def test_xlearns_commas_separate_sparse_entries(load, text):
-    found = load(text)
+@pytest.mark.parametrize("after_label", [",", " ", "\t"])
+def test_xlearns_commas_separate_sparse_entries(load, after_label):
+    found = load(f"1{after_label}0:1,3:0.5\n0{after_label}2:1,\n")
     assert dense(found.rows).tolist() == [[1, 0, 0, 0.5], [0, 0, 1, 0]]
     assert load("1,0:1:1,5:2:0.5\n0,5:0:1\n").rows.fields.tolist() == [5, 0, 5]
     assert load("1,12:30,13:45\n0,09:15,10:00\n").names == ["0", "1", "2"]  # clock times
