@@ -21,6 +21,7 @@ from fmjax.models.interface import Tree, constant_fields, join
 from fmjax.solvers.sgd import Sgd, State
 
 TILE = 64  # examples whose gathered rows pass through the head together, within the cache
+LARGE_HEAD = 2**14  # shared numbers; each tile would add up a gradient as large as its inputs
 
 
 class Words:
@@ -101,7 +102,7 @@ class Head:
             return jax.tree.map(jnp.add, total, more), of_inputs
 
         count = len(examples[-1])
-        size = count if self._packing.pools else min(TILE, count)
+        size = count if self._packing.pools or self.totals.size > LARGE_HEAD else min(TILE, count)
         tiles = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), examples)
         zeros = jax.tree.map(jnp.zeros_like, self.totals.like)
         total, of_inputs = jax.lax.scan(add_tile, zeros, tiles)
