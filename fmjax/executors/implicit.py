@@ -4,6 +4,7 @@ Hu, Koren and Volinsky (2008). The pairs that a user did not take weigh more for
 each penalty follows its row's total weight, as in Rendle, Krichene, Zhang and Koren (2022).
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -56,19 +57,19 @@ class Half:
             matrix.data.astype(np.float32),
         )
 
-    def solve(
+    def solver(
         self, own: np.ndarray, other: np.ndarray, weight: np.ndarray, steps: int, threads: int
-    ) -> None:
-        """Update `own` in place. `weight` is the other side's. All are contiguous float32."""
+    ) -> Callable[[], None]:
+        """What updates `own` in place. `weight` is the other side's. All are contiguous float32."""
         rank = own.shape[1]
         starts, ids, confidence = self._taken
         if rank > MAX_LANES:
             raise InputError(f"ALS takes a rank of at most {MAX_LANES}; use the loss softmax")
         gram = aligned((rank, rank))
-        gram_matrix(rank).bind(other=other, gram=gram, b=weight, length=len(other))(0)
+        add_up_gram = gram_matrix(rank).bind(other=other, gram=gram, b=weight, length=len(other))
         work = starts + (rank + 1) // 2 * np.arange(len(starts))
         threads = int(max(min(threads, work[-1] // WORK_PER_THREAD), 1))
-        solve = solver(rank).bind(
+        solve_rows = solver(rank).bind(
             cuts=work.searchsorted(work[-1] * np.arange(threads + 1) // threads),
             starts=starts,
             ids=ids,
@@ -84,7 +85,13 @@ class Half:
             steps=steps,
             last=max(len(ids) - 1, 0),
         )
-        run_on(threads, solve)
+
+        def solve() -> None:
+            gram[:] = 0
+            add_up_gram(0)
+            run_on(threads, solve_rows)
+
+        return solve
 
     def loss(self, own: np.ndarray, other: np.ndarray) -> float:
         """The mean of (1 − score)² over a sample of the pairs taken."""

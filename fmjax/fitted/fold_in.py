@@ -123,7 +123,8 @@ def _by_least_squares(
     matrix = implicit.confidences(found.users, found.y, found.weight, shape)
     side = implicit.Half(matrix, l2, implicit.ACTIVITY, usual)
     vectors = np.zeros((shape[0], items.shape[1]), np.float32)
-    side.solve(vectors, np.ascontiguousarray(items, np.float32), np.ones(len(items), "f4"), 10, 1)
+    items = np.ascontiguousarray(items, np.float32)
+    side.solver(vectors, items, np.ones(len(items), np.float32), steps=10, threads=1)()
     return np.pad(vectors, [(0, 0), (1, 0)])
 
 

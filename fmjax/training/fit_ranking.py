@@ -107,21 +107,23 @@ class ImplicitAlsFit(ModelLearner):
         matrix = implicit.confidences(np.maximum(users, 0), np.maximum(items, 0), weight, shape)
         self._l2 = implicit.default_l2(matrix) if settings.l2 == "auto" else settings.l2
         self._users = implicit.Half(matrix, self._l2, implicit.ACTIVITY)
-        self._items = implicit.Half(matrix.T.tocsr(), self._l2, 0)
+        by_item = implicit.Half(matrix.T.tocsr(), self._l2, 0)
         params = problem.initial_params()
         self._params = params._replace(v=aligned_copy(params.v))
         firsts = (encoder.offsets[encoder.parts.index(part)] for part in parts)
         self._p, self._q = (
             self._params.v[first:][:size] for first, size in zip(firsts, shape, strict=True)
         )
-        self._threads = settings.threads or available_cores()
+        threads = settings.threads or available_cores()
+        self._solve_users = self._users.solver(self._p, self._q, by_item.weight, ALS_STEPS, threads)
+        self._solve_items = by_item.solver(self._q, self._p, self._users.weight, ALS_STEPS, threads)
         self._best: np.ndarray | None = None
         self.plan = _plan(settings, epochs or settings.epochs or ALS_SWEEPS)
 
     def steps(self, epoch: int, skip: int) -> Iterator[tuple[np.ndarray, float]]:
         if not skip:
-            self._users.solve(self._p, self._q, self._items.weight, ALS_STEPS, self._threads)
-            self._items.solve(self._q, self._p, self._users.weight, ALS_STEPS, self._threads)
+            self._solve_users()
+            self._solve_items()
             with np.errstate(all="ignore"):  # an overflow shows in the loss
                 loss = self._users.loss(self._p, self._q)
             yield np.array([loss]), 1.0

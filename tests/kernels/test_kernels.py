@@ -122,7 +122,7 @@ def test_implicit_als_converges_to_the_least_squares_solution(rank, count, monke
     matrix = implicit.confidences(*np.nonzero(taken), rng.integers(1, 4, taken.sum()), taken.shape)
     side, b = implicit.Half(matrix, 2.0, 0.4), rng.uniform(0.5, 1.5, 30).astype("f4")
     own, other = (rng.normal(0, 0.3, (n, rank)).astype("f4") for n in taken.shape)
-    side.solve(own, other, b, rank + 2, count)
+    side.solver(own, other, b, rank + 2, count)()
     for u, c in enumerate(matrix.toarray()):
         weight = np.where(taken[u], c, side.weight[u] * b)
         normal = other.T @ (weight[:, None] * other) + side.l2[u] * np.eye(rank)
