@@ -157,6 +157,12 @@ RELEASE_CASES = [
         ("epoch, uniform ids, 100,000 rows", "epoch", "xlearn_epoch", work(MEDIUM, "uniform")),
         ("epoch, 200 fields, 100,000 rows", "epoch", "xlearn_epoch", work(MEDIUM, "wide")),
         ("epoch, ragged text, 100,000 rows", "epoch", "xlearn_epoch", sparse(MEDIUM)),
+        ("epoch, real values, 250,000 rows", "epoch", None, work(250_000, "valued")),
+        ("epoch, weights, 250,000 rows", "epoch", None, work(250_000, weighted=True)),
+        ("epoch, four classes, 100,000 rows", "multiclass_epoch", None, work(MEDIUM, classes=4)),
+        ("epoch, streamed, 2 × 250,000 rows", "stream", None, work(250_000, copies=2)),
+        ("empty cache: command, 1,000 rows", "first_command", None, fitting(SMALL)),
+        ("empty cache: `fit`, 2,000 flights", "first_fit", None, {}),
         ("Gibbs `fit`, 1,000 rows", "gibbs", "myfm_fit", sampling(SMALL)),
         ("ranker `fit`, 1,000 rows", "rank", "implicit_rank", pairs(SMALL)),
     ]

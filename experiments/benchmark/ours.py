@@ -7,7 +7,7 @@ from collections.abc import Callable
 from itertools import product
 
 import numpy as np
-from timing import log_loss, serve, timed, timed_process
+from timing import log_loss, peak_gb, process, serve, timed, timed_process
 from workloads import Workload, dense_rows, quality, real
 
 import fmjax
@@ -50,10 +50,37 @@ def _epochs(train: Callable) -> dict:
     return {"cold": time.perf_counter() - began - sum(later), "seconds": np.median(later)}
 
 
-def epoch(work: Workload, **options: object) -> dict:
+def epoch(work: Workload, weighted: bool = False, **options: object) -> dict:
     x, y, *_ = _rows(work)
+    options["weight"] = np.random.default_rng(0).uniform(0.5, 2, len(y)) if weighted else None
     epochs = 2 if options.get("model") else 6 if work.rows > 10**5 else 12
     return _epochs(lambda: _train(x, y, epochs=epochs, **options))
+
+
+def multiclass_epoch(work: Workload, classes: int) -> dict:
+    x, y, *_ = work.matrices()
+    labels = (y + np.random.default_rng(0).integers(classes - 1, size=len(y))).astype(int)
+    model = fmjax.FMClassifier(epochs=4, early_stopping=False).fit(x, labels)
+    return {"seconds": np.median([epoch["seconds"] for epoch in model.history_[1:]])}
+
+
+def first_command(work: Workload, epochs: int) -> dict:
+    found = fit_command(work, epochs)
+    return found | {"seconds": found["cold"]}
+
+
+def first_fit() -> dict:
+    """In a process of its own, with an empty cache; imports are not counted."""
+    code = """
+import time, fmjax
+rows, model = fmjax.load_dataset()[:2000], fmjax.FMClassifier()
+began = time.perf_counter()
+model.fit(rows.drop(columns="late"), rows.late)
+print(time.perf_counter() - began)"""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["FMJAX_CACHE"] = folder
+        output = process(code)
+    return {"seconds": float(output.split()[0]), "peak_gb": peak_gb(output)}
 
 
 def converge(work: Workload) -> dict:
