@@ -78,7 +78,7 @@ began = time.perf_counter()
 model.fit(rows.drop(columns="late"), rows.late)
 print(time.perf_counter() - began)"""
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["FMJAX_CACHE"] = folder
+        os.environ["FMJAX_CACHE"] = os.environ["NUMBA_CACHE_DIR"] = folder
         output = process(code)
     return {"seconds": float(output.split()[0]), "peak_gb": peak_gb(output)}
 
@@ -104,7 +104,7 @@ def parse(work: Workload) -> dict:
 def _command(*arguments: object, output: str = "--out") -> dict:
     """The first call has an empty cache of compiled code."""
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["FMJAX_CACHE"] = folder
+        os.environ["FMJAX_CACHE"] = os.environ["NUMBA_CACHE_DIR"] = folder
         more = [output, folder + "/out", *["--overwrite"] * (output == "--out")]
         return timed_process("from fmjax.cli import main; assert not main()", *arguments, *more)
 
