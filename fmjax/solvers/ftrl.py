@@ -38,7 +38,7 @@ def ftrl(
         return FtrlState(*(optax.tree.zeros_like(params) for _ in range(2)))
 
     def one(g: Any, z: Any, n: Any, theta: Any) -> tuple[Any, Any, Any]:
-        before, after = ((beta + jnp.sqrt(a)) / learning_rate for a in (n, n + g**2))
+        before, after = ((beta + _root(a)) / learning_rate for a in (n, n + g**2))
         new_z = jnp.where(n == 0, -before * theta, z) + g - (after - before) * theta
         target = -jnp.sign(new_z) * jnp.maximum(abs(new_z) - l1, 0) / (after + l2)
         return jnp.where(g == 0, 0, target - theta), jnp.where(g == 0, z, new_z), n + g**2
@@ -51,3 +51,8 @@ def ftrl(
         return change, FtrlState(z, n)
 
     return optax.GradientTransformation(init, update)
+
+
+def _root(n: Any) -> Any:
+    """√n, with the derivative 0 and not infinity at 0, so that hypergradients are finite."""
+    return jnp.where(n == 0, 0, jnp.sqrt(jnp.where(n == 0, 1, n)))
