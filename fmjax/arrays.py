@@ -14,26 +14,32 @@ def all_finite(array: np.ndarray) -> bool:
     return not array.size or bool(np.isfinite(array.min()) and np.isfinite(array.max()))
 
 
-def finite_floats(array: ArrayLike, name: str, starts: np.ndarray | None = None) -> np.ndarray:
-    """`array` as contiguous float32, or an error with the position of its first bad number."""
+def finite_floats(
+    array: ArrayLike, name: str, starts: np.ndarray | None = None, dtype: Any = np.float32
+) -> np.ndarray:
+    """`array` as contiguous floats, or an error with the position of its first bad number."""
     try:
         with np.errstate(over="ignore"):
-            floats = np.ascontiguousarray(array, np.float32)
+            floats = np.ascontiguousarray(array, dtype)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be numbers: {error}") from None
     if not all_finite(floats):
         at = np.argwhere(~np.isfinite(floats))[0]
         row = at[0] if starts is None else np.searchsorted(starts, at[0], "right") - 1
         place = f"row {row}" + (f", column {at[1]}" if len(at) > 1 else "")
-        raise InputError(f"{name}, {place}: {np.asarray(array)[*at]} is not a finite float32")
+        raise InputError(
+            f"{name}, {place}: {np.asarray(array)[*at]} is not a finite {floats.dtype}"
+        )
     return floats
 
 
-def checked_column(values: Any, name: str, rows: int, low: float, high: float) -> np.ndarray:
-    """A float32 for each row, within the bounds, or an error that names the first bad row."""
+def checked_column(
+    values: Any, name: str, rows: int, low: float, high: float, dtype: Any = np.float32
+) -> np.ndarray:
+    """A float for each row, within the bounds, or an error that names the first bad row."""
     if np.shape(values) != (rows,):
         raise InputError(f"{name} has shape {np.shape(values)}, but there are {rows} rows")
-    floats = finite_floats(values, name)
+    floats = finite_floats(values, name, None, dtype)
     if len(bad := np.flatnonzero((floats < low) | (floats > high))):
         raise InputError(f"{name}, row {bad[0]}: {floats[bad[0]]:g} is outside {low:g}..{high:g}")
     return floats

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +53,8 @@ class Rows:
     Attributes:
         ids: int32 global ids, in one of two layouts. Columns: [rows, m], and every id of a column
             is below every id of the next. Ragged: flat, and ascending within each row.
-        values: float32 in the shape of `ids`, where 0 is padding; None means all ones.
+        values: in the shape of `ids`, where 0 is padding; None means all ones. They are float32,
+            unless the rows were built with `dtype=np.float64`, for float64 parameters.
         starts: int64 [rows + 1], where each ragged row begins; None for columns.
         features: the number of features; every id is below it.
         fields: int32 [features], the field of each feature; None if each column is a field.
@@ -67,7 +68,12 @@ class Rows:
 
     @classmethod
     def from_fields(
-        cls, ids: ArrayLike, dims: Sequence[int] | np.ndarray, values: ArrayLike | None = None
+        cls,
+        ids: ArrayLike,
+        dims: Sequence[int] | np.ndarray,
+        values: ArrayLike | None = None,
+        *,
+        dtype: Any = np.float32,
     ) -> Rows:
         """From [rows, fields] ids that are local to each field, and the size of each field."""
         offsets, local = field_offsets(dims), _integer_matrix(ids)
@@ -75,25 +81,34 @@ class Rows:
             raise InputError(f"ids have {local.shape[1]} columns for {len(offsets)} fields")
         _check_range(local, np.asarray(dims))
         shifted = np.add(local, offsets, dtype=np.int32, casting="unsafe", order="C")
-        return cls(shifted, _values(values, local.shape), None, int(np.sum(dims)))
+        return cls(shifted, _values(values, local.shape, dtype), None, int(np.sum(dims)))
 
     @classmethod
-    def from_ids(cls, ids: ArrayLike, values: ArrayLike | None = None, *, features: int) -> Rows:
+    def from_ids(
+        cls,
+        ids: ArrayLike,
+        values: ArrayLike | None = None,
+        *,
+        features: int,
+        dtype: Any = np.float32,
+    ) -> Rows:
         """From [rows, m] global ids. Pad with value 0; an id repeated in a row is summed."""
         _check_size(features)
         matrix = _integer_matrix(ids)
         low, high = _check_range(matrix, np.full(matrix.shape[1], features))
-        matrix, x = np.ascontiguousarray(matrix, np.int32), _values(values, matrix.shape)
+        matrix, x = np.ascontiguousarray(matrix, np.int32), _values(values, matrix.shape, dtype)
         if (high[:-1] < low[1:]).all():
             return cls(matrix, x, None, features)
         starts = np.arange(len(matrix) + 1, dtype=np.int64) * matrix.shape[1]
         return _merged(matrix.ravel(), None if x is None else x.ravel(), starts, features)
 
     @classmethod
-    def from_sparse(cls, matrix: Any) -> Rows:
+    def from_sparse(cls, matrix: Any, *, dtype: Any = np.float32) -> Rows:
         """From a SciPy sparse matrix, which is never made dense."""
         csr = matrix.tocsr()
-        return cls.from_ragged(csr.indices, csr.data, csr.indptr, features=csr.shape[1])
+        return cls.from_ragged(
+            csr.indices, csr.data, csr.indptr, features=csr.shape[1], dtype=dtype
+        )
 
     @classmethod
     def from_dense(cls, matrix: np.ndarray) -> Rows:
@@ -104,12 +119,18 @@ class Rows:
 
     @classmethod
     def from_ragged(
-        cls, ids: np.ndarray, values: np.ndarray | None, starts: np.ndarray, *, features: int
+        cls,
+        ids: np.ndarray,
+        values: np.ndarray | None,
+        starts: np.ndarray,
+        *,
+        features: int,
+        dtype: Any = np.float32,
     ) -> Rows:
         """From CSR arrays: row r has the entries `starts[r]:starts[r + 1]`, in any order."""
         _check_size(features)
         if len(starts) == 2 and _one_sound_row(ids, values, starts, features):
-            x = None if values is None else values.astype(np.float32)
+            x = None if values is None else values.astype(dtype)
             return cls(ids.astype(np.int32), x, starts.astype(np.int64), features)
         lengths = np.diff(starts)
         if starts[0] != 0 or starts[-1] != len(ids) or (lengths < 0).any():
@@ -119,12 +140,12 @@ class Rows:
         if len(ids) and (lengths == lengths[0]).all():
             shape = len(lengths), -1
             x = None if values is None else values.reshape(shape)
-            return cls.from_ids(ids.reshape(shape), x, features=features)
+            return cls.from_ids(ids.reshape(shape), x, features=features, dtype=dtype)
         if len(ids) and not 0 <= ids.min() <= ids.max() < features:
             at = np.argmax((ids < 0) | (ids >= features))
             row = np.searchsorted(starts, at, "right") - 1
             raise InputError(f"row {row}: id {ids[at]} is outside 0..{features - 1}")
-        ids, x = np.ascontiguousarray(ids, np.int32), _values(values, ids.shape, starts)
+        ids, x = np.ascontiguousarray(ids, np.int32), _values(values, ids.shape, dtype, starts)
         return _merged(ids, x, np.ascontiguousarray(starts, np.int64), features)
 
     def __len__(self) -> int:
@@ -154,6 +175,12 @@ class Rows:
         """The value of each entry, written out even if all are ones."""
         return np.ones(self.ids.size, np.float32) if self.values is None else self.values.ravel()
 
+    def astype(self, dtype: Any) -> Rows:
+        """The same rows, with values of this float type."""
+        if self.values is None or self.values.dtype == dtype:
+            return self
+        return replace(self, values=finite_floats(self.values, "values", self.starts, dtype))
+
     def padded(self, width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """(ids, values), both [rows, width] and padded with value 0, for `score_sparse`."""
         x = self.flat_values.reshape(self.ids.shape)
@@ -162,7 +189,7 @@ class Rows:
         lengths = self.lengths
         filled = np.arange(width or lengths.max(initial=1)) < lengths[:, None]
         ids = np.zeros(filled.shape, np.int32)
-        values = np.zeros(filled.shape, np.float32)
+        values = np.zeros(filled.shape, x.dtype)
         ids[filled], values[filled] = self.ids, x
         return ids, values
 
@@ -223,11 +250,13 @@ class Dataset(NamedTuple):
     """Checked rows, sparse or a dense float32 matrix, with float32 targets and optional weights.
 
     Where rows have an offset, `y` is [rows, 2]: the target, and what is added to the score.
+    `auc_groups` has a number for each row's group, if the group AUC is wanted.
     """
 
     x: Any
     y: np.ndarray
     weight: np.ndarray | None = None
+    auc_groups: np.ndarray | None = None
 
     @property
     def weights(self) -> np.ndarray:
@@ -240,8 +269,7 @@ class Dataset(NamedTuple):
         return self.y if self.y.ndim == 1 else self.y[:, 0]
 
     def take(self, rows: np.ndarray | slice) -> Dataset:
-        weight = None if self.weight is None else self.weight[rows]
-        return Dataset(self.x[rows], self.y[rows], weight)
+        return Dataset._make(None if part is None else part[rows] for part in self)
 
 
 def as_rows(x: Rows | np.ndarray) -> Rows:
@@ -252,14 +280,25 @@ def entry_count(x: Rows | np.ndarray) -> int:
     return (x.ids if isinstance(x, Rows) else x).size
 
 
-def checked_input(x: Any, features: int) -> Rows | np.ndarray:
+def field_count(x: Rows | np.ndarray) -> int:
+    """Of dense input, each column is a field. Ragged rows that show none have one."""
+    if not isinstance(x, Rows):
+        return int(x.shape[1])
+    if x.fields is not None:
+        return int(x.fields.max()) + 1
+    return x.ids.shape[1] if x.starts is None else 1
+
+
+def checked_input(x: Any, features: int, dtype: Any = np.float32) -> Rows | np.ndarray:
     """`Rows`, a SciPy sparse matrix or a dense matrix, checked against a model's size."""
     if hasattr(x, "tocsr"):
-        x = Rows.from_sparse(x)
-    elif not isinstance(x, Rows):
+        x = Rows.from_sparse(x, dtype=dtype)
+    elif isinstance(x, Rows):
+        x = x.astype(dtype)
+    else:
         if np.ndim(x) != 2:
             raise InputError(f"dense input must be [rows, features], not {list(np.shape(x))}")
-        x = finite_floats(x, "x")
+        x = finite_floats(x, "x", None, dtype)
     found = x.features if isinstance(x, Rows) else x.shape[1]
     if found != features:
         hint = "" if isinstance(x, Rows) else "; if these are ids, use fmjax.Rows.from_ids"
@@ -313,13 +352,13 @@ def _check_range(ids: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def _values(
-    values: ArrayLike | None, shape: tuple[int, ...], starts: np.ndarray | None = None
+    values: ArrayLike | None, shape: tuple[int, ...], dtype: Any, starts: np.ndarray | None = None
 ) -> np.ndarray | None:
     if values is None:
         return None
     if np.shape(values) != shape:
         raise InputError(f"values have shape {np.shape(values)} but ids have shape {shape}")
-    return finite_floats(values, "values", starts)
+    return finite_floats(values, "values", starts, dtype)
 
 
 def _merged(ids: np.ndarray, values: np.ndarray | None, starts: np.ndarray, features: int) -> Rows:
@@ -328,4 +367,6 @@ def _merged(ids: np.ndarray, values: np.ndarray | None, starts: np.ndarray, feat
     np.greater(ids[1:], ids[:-1], out=rising[1:-1])
     rising[starts] = True
     rows = Rows(ids, values, starts, features)
-    return rows if rising.all() else Rows.from_sparse(rows.to_sparse())
+    return (
+        rows if rising.all() else Rows.from_sparse(rows.to_sparse(), dtype=rows.flat_values.dtype)
+    )

@@ -187,7 +187,7 @@ def _blocked(x: Any) -> Blocked:
         return x
     if not isinstance(x, Rows):
         x = Rows.from_sparse(x) if hasattr(x, "tocsr") else Rows.from_dense(finite_floats(x, "x"))
-    return Blocked(x, ())
+    return Blocked(x.astype(np.float32), ())
 
 
 def _groups(x: Blocked, groups: Any) -> np.ndarray:

@@ -33,7 +33,7 @@ def as_source(x: Any) -> Source:
     if isinstance(x, Sparse):
         return x
     if isinstance(x, Rows):
-        return Sparse(x)
+        return Sparse(x.astype(np.float32))
     if hasattr(x, "tocsr"):
         if x.ndim != 2:
             raise InputError(f"a sparse X must be [rows, features], not {list(x.shape)}")

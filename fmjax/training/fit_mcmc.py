@@ -124,7 +124,7 @@ class _SweepFit(ModelLearner):
     def _metrics(self, predictions: np.ndarray) -> dict[str, float]:
         rows: Any = self._problem.validation
         scores = links.logit(predictions) if self._kind == "binary" else predictions
-        return prefixed("validation", self._task.evaluate(scores, rows.y, rows.weight))
+        return prefixed("validation", self._task.evaluate(scores, *rows[1:]))
 
     def _fitted(self, draws: Params, noise: np.ndarray, cuts: np.ndarray) -> Fitted:
         unmet = ~np.asarray(self._data.present) & ~self._problem.encoder.oov_mask()

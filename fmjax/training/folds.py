@@ -28,9 +28,10 @@ def mean_over_copies(data: Dataset) -> Callable[[Callable[[Any], np.ndarray]], n
 
 
 def _in_copies(data: Dataset, rows: np.ndarray, copies: np.ndarray) -> Dataset:
-    x, y, weight = data.take(rows)
+    taken = data.take(rows)
+    x = taken.x
     ids = (x.ids.ravel() + np.repeat(copies * x.features, x.lengths)).astype(np.int32)
     values = None if x.values is None else x.values.ravel()
     fields = None if x.fields is None else np.tile(x.fields, FOLDS)
     starts = np.append(0, np.cumsum(x.lengths))
-    return Dataset(Rows(ids, values, starts, FOLDS * x.features, fields), y, weight)
+    return taken._replace(x=Rows(ids, values, starts, FOLDS * x.features, fields))
