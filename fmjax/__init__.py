@@ -17,6 +17,7 @@ _HOMES = {
     "models.interface": "Model Pool",
     "models.modules": "DenseFM FieldEmbedding FieldFM FieldLinear Interaction",
     "models.neural": "DeepFM NFM",
+    "models.layers": "BatchNorm batch_norm dropout",
     "models.custom": "make_model",
     "models.registry": "get_model",
     "objectives": "make_loss",

@@ -19,6 +19,7 @@ Natural = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Cutoff = Annotated[int, Meta(ge=1, le=10_000)]  # the length of a ranked list
 Name = str | int  # of a column; or its position, from 0
 Names = tuple[Name, ...]
 DatePart = Literal["day", "weekday", "month", "hour"]
@@ -88,7 +89,10 @@ class DataConfig(Reading, frozen=True, kw_only=True):
     item_features: Names = ()
     time: Name | None = None
     label: Name | None = None
-    k: Annotated[int, Meta(ge=1, le=10_000)] = 10
+    k: Cutoff | Annotated[tuple[Cutoff, ...], Meta(min_length=1, max_length=100)] = 10
+    sampled_negatives: Count | None = None
+    repeats: bool | None = None
+    auc_group: Name | None = None
 
     split: Literal["random", "time", "group", "last"] = "random"
     split_column: Name | None = None
@@ -103,6 +107,8 @@ class ModelConfig(Settings, frozen=True, kw_only=True):
     order: Annotated[int, Meta(ge=2, le=10)] = 3
     hidden: Annotated[tuple[Annotated[int, Meta(ge=1, le=2**14)], ...], Meta(max_length=32)] = (64,)
     buckets: Annotated[int, Meta(ge=1, le=2**30)] | None = None
+    dropout: Fraction | None = None
+    batch_norm: bool | None = None
     initializer: Literal["normal", "xavier"] = "normal"
     init_scale: NotNegative = 0.01
     options: Options | None = None
@@ -121,9 +127,13 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     start: str | None = None
 
     optimizer: Literal[
-        "auto", "adagrad", "rowwise_adagrad", "adam", "rmsprop", "sgd", "ftrl", "custom"
+        "auto", "adagrad", "rowwise_adagrad", "adam", "adamw", "rmsprop", "sgd", "ftrl", "custom"
     ] = "auto"
     learning_rate: Positive | None = None
+    weight_decay: NotNegative | None = None
+    dense_optimizer: Literal["adagrad", "adam", "adamw", "rmsprop", "sgd"] | None = None
+    dense_learning_rate: Positive | None = None
+    dense_weight_decay: NotNegative | None = None
     schedule: Literal["constant", "linear", "cosine", "exponential"] | None = None
     clip: Positive | None = None
     l2: NotNegative | Auto = "auto"

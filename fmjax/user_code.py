@@ -6,7 +6,7 @@ import pickle
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from fmjax.config import Config, with_keys
 from fmjax.errors import InputError
 from fmjax.models import registry
 from fmjax.models.interface import Model, map_marked
+from fmjax.models.layers import training_scores
 from fmjax.models.registry import CUSTOM
 from fmjax.objectives import Objective
 
@@ -87,6 +88,9 @@ class UserCode(NamedTuple):
             params = self.model.init(jax.random.key(0), 7, 3, 4)
             rows = map_marked(lambda table: table[:3], self.model.tables, params)
             traced = _traced(self.model.score, rows, np.ones(3, np.float32), np.arange(3))
+            if self.model.stochastic:  # a rate of dropout shows only in training
+                row = rows, np.ones(3, np.float32), np.arange(3)
+                traced = traced, _traced(partial(_in_training, self.model), *row)
             found["model"] = f"{config.model.name}@{_digest(traced, params)}"
         if self.loss is not None:
             loss = self.loss.with_options(config.train.loss_options)
@@ -133,6 +137,11 @@ def _plain(optimizer: optax.GradientTransformation) -> optax.GradientTransformat
         return change, unwrapped(state)
 
     return optax.GradientTransformation(lambda params: unwrapped(optimizer.init(params)), update)
+
+
+def _in_training(model: Model, *row: Any) -> Any:
+    weight, clock = np.ones(1, np.float32), np.int32(0)
+    return training_scores(lambda _, mode: model.score(*row, mode), None, weight, clock, 0, False)
 
 
 def _traced(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from fmjax.errors import InputError, Unsupported
 from fmjax.executors.xla import XlaTrainer
 from fmjax.machine import accelerator, available_cores
-from fmjax.models.interface import Model, Tree, split
+from fmjax.models.interface import Model, Tree, float_type, split
 from fmjax.rows import Dataset, Rows
 from fmjax.solvers.sgd import Sgd, State
 
@@ -84,6 +84,8 @@ def make_trainer(
         check_fusable(executor)
         if not isinstance(data.x, Rows):
             raise Unsupported("dense input trains through matrix products")
+        if float_type(state.params) != np.float32:
+            raise Unsupported("only float32 parameters can be fused")
         work = _work(sgd.model, state.params, data.x) * (rows or len(data.x))
         if executor == "auto" and accelerator() and work >= ACCELERATED_WORK:
             raise Unsupported(f"the device is a {accelerator()}")

@@ -35,6 +35,8 @@ class StepMaker:
         self._sgd, self.by_row = sgd, sgd.by_row(analysis.row_state)
         self._kinds: dict[tuple[bool, bool], Any] = {}
         self._obstacle = None if sgd.model.pool else "the model does not pool"
+        if sgd.model.stochastic:
+            self._obstacle = "the model has dropout or batch norm"
 
     def make(
         self, shared: State, row: State, data: Dataset, sizes: tuple[int, int], splits: bool

@@ -6,6 +6,7 @@ examples first applies the step before to the shared state.
 """
 
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from jax import Array
 
 from fmjax.errors import Unsupported
 from fmjax.executors.arithmetic import Packing
+from fmjax.models import layers
 from fmjax.models.interface import Tree, constant_fields, join
 from fmjax.solvers.sgd import Sgd, State
 
@@ -73,7 +75,11 @@ class Head:
     """`Head(…)(fields, state, totals, updates, examples)` → `HeadResult`.
 
     `totals` are those of all groups in the step before, and are applied if `updates`. `examples`
-    are (inputs, values, fields, y, weight). The inputs are sums if `packing` pools, and else rows.
+    are (inputs, values, fields, y, weight, each one's place in the batch). The inputs are sums if
+    `packing` pools, and else rows.
+
+    Attributes:
+        multiple: what the number of examples must be a multiple of, if it is larger.
     """
 
     def __init__(
@@ -87,6 +93,10 @@ class Head:
         """`shared` and `row` give shapes and types only."""
         self._sgd, self._packing, self._update_shared, self._row = sgd, packing, update_shared, row
         self.state, self.totals = (Words((np.float32(0), t)) for t in (shared, shared.params))
+        self._tile = sys.maxsize if packing.pools or self.totals.size > LARGE_HEAD else TILE
+        self.multiple = TILE
+        if layers.normalizes(sgd.model.tables):
+            self._tile = self.multiple = layers.GHOST_ROWS
 
     def __call__(
         self, fields: Any, state: Array, totals: list[Array], updates: Array, examples: Any
@@ -98,11 +108,10 @@ class Head:
         shared = jax.tree.map(partial(jnp.where, updates), updated, shared)
 
         def add_tile(total: Any, tile: Any) -> Any:
-            more, of_inputs = self._differentiate(fields, shared.params, *tile)
+            more, of_inputs = self._differentiate(fields, shared, *tile)
             return jax.tree.map(jnp.add, total, more), of_inputs
 
-        count = len(examples[-1])
-        size = count if self._packing.pools or self.totals.size > LARGE_HEAD else min(TILE, count)
+        size = min(self._tile, len(examples[-2]))
         tiles = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), examples)
         zeros = jax.tree.map(jnp.zeros_like, self.totals.like)
         total, of_inputs = jax.lax.scan(add_tile, zeros, tiles)
@@ -111,27 +120,31 @@ class Head:
     def _differentiate(
         self,
         fixed_fields: Any,
-        shared: Tree,
+        state: State,
         inputs: list[Array],
         values: Array | None,
         fields: Array | None,
         y: Any,
         weight: Array,
+        places: Array | None,
     ) -> Any:
         model, packing = self._sgd.model, self._packing
 
-        def score(shared: Tree, packed: list[Array], x: Array | None, fields: Any) -> Array:
+        def score(shared: Tree, example: Any, *mode: Any) -> Array:
+            packed, x, fields = example
             if packing.pools:
-                return packing.pool.head(shared, packing.unpack(packed))
+                return packing.pool.head(shared, packing.unpack(packed), *mode)
             [rows] = jax.vmap(packing.unpack)(packed)
             fields = constant_fields(fixed_fields) if fields is None else fields
             x = jnp.ones(len(fields), jnp.float32) if x is None else x
-            return model.score(join(model.tables, shared, rows), x, fields)
+            return model.score(join(model.tables, shared, rows), x, fields, *mode)
 
         def scores_of(shared: Tree, inputs: list[Array]) -> Array:
-            return jax.vmap(score, (None, 0, 0, 0))(shared, inputs, values, fields)
+            first = None if places is None else places[0]
+            one, examples = partial(score, shared), (inputs, values, fields)
+            return layers.training_scores(one, examples, weight, state.clock, first, False)
 
-        scores, vjp = jax.vjp(scores_of, shared, inputs)
+        scores, vjp = jax.vjp(scores_of, state.params, inputs)
         losses, dloss = self._sgd.loss_and_dloss(scores, y, weight)
         of_shared, (of_scalars, *of_vectors) = vjp(dloss)
         weights = jnp.expand_dims(weight, range(1, of_scalars.ndim))

@@ -32,6 +32,9 @@ class Replicated(Exchange):
     def total(self, tree: Tree) -> Tree:
         return jax.lax.psum(tree, AXIS)
 
+    def first_row(self, rows: int) -> Any:
+        return jax.lax.axis_index(AXIS) * rows
+
     def entries(self, ids: Array, per_entry: Tree, rows: int) -> tuple[Array, Tree]:
         return jax.lax.all_gather((ids, per_entry), AXIS, tiled=True)
 

@@ -36,7 +36,7 @@ class RankingTrainer(XlaTrainer):
         self._all = count >= len(items)
         self._totals = np.cumsum(chances / chances.sum())
         shift = -np.log(count * chances / chances.sum()) * (corrects and not self._all)
-        self._items = jax.device_put((*items.padded(), shift.astype(np.float32)))
+        self._items = jax.device_put((*items.padded(), shift.astype(np.float32), items.fields))
 
     def run(self, data: Dataset, order: np.ndarray, batches: Any = None) -> np.ndarray:
         order = rows_of(order, batches, self._batch_size)
@@ -64,7 +64,7 @@ def _steps(
     sgd: Any, state: State, data: Any, items: Any, rows: Array, drawn: Array, count: int
 ) -> Any:
     ids, values, taken, weight = data
-    item_ids, item_values, shift = items
+    item_ids, item_values, shift, fields = items
 
     def step(state: State, i: Array) -> tuple[State, Array]:
         at, others = jnp.maximum(rows[i], 0), drawn[i]
@@ -80,6 +80,6 @@ def _steps(
                 jnp.full(len(others), TOUCH),
             ),
         ]
-        return sgd.step(state, blocks)
+        return sgd.step(state, [block._replace(fields=fields[block.ids]) for block in blocks])
 
     return repeat(step, state, count)

@@ -13,7 +13,7 @@ from fmjax.executors.choice import Executor, check_fields, check_fusable
 from fmjax.executors.xla import xla_scores
 from fmjax.machine import available_cores
 from fmjax.models.fm import FM
-from fmjax.models.interface import Model, Tree
+from fmjax.models.interface import Model, Tree, float_type
 from fmjax.rows import Rows, checked_input
 
 
@@ -36,11 +36,12 @@ class Scorer:
         self._model = model.current()
         self._params = params
         self._features = model.features(params)
+        self._dtype = float_type(params)
         self._executor = executor
         self._threads = threads or available_cores()
 
     def __call__(self, x: Any) -> np.ndarray:
-        x = checked_input(x, self._features)
+        x = checked_input(x, self._features, self._dtype)
         check_fields(self._model, x)
         if isinstance(x, Rows) and self._fused is not None:
             try:

@@ -17,7 +17,7 @@ from jax import Array
 from fmjax.arrays import aligned, bucket
 from fmjax.errors import Unsupported
 from fmjax.executors.arithmetic import Packing
-from fmjax.executors.head import TILE, Head, HeadResult
+from fmjax.executors.head import Head, HeadResult
 from fmjax.kernels import layout, threads
 from fmjax.kernels.builder import Compiled
 from fmjax.kernels.skeleton import BLOCK, Arithmetic, Variant, round_up
@@ -54,9 +54,14 @@ class SplitStep(RowStep):
         self._words = np.zeros(head.state.size, np.int32)
         self.shared = jax.tree.map(lambda a: a[None], head.state.unpack(self._words)[1])
         self._scalars, self._scalar_memory = layout.interleave(1, head.state.scalars[1:])
-        self._groups = -(-self.batch_size // GROUP)
-        size = -(-self.batch_size // self._groups)
-        self._group_size = round_up(size, TILE if size > TILE else BLOCK)
+        size = -(-self.batch_size // -(-self.batch_size // GROUP))
+        self._group_size = round_up(size, head.multiple if size > head.multiple else BLOCK)
+        self._groups = -(-self.batch_size // self._group_size)
+        places = np.arange(self._groups * self._group_size, dtype=np.int32)
+        stochastic = sgd.model.stochastic
+        self._places = jax.device_put(
+            [a if stochastic else None for a in np.split(places, self._groups)]
+        )
 
     def _prepare(self, variant: Variant) -> Compiled:
         x, pools = self._data.x, self._pools
@@ -131,7 +136,9 @@ class SplitStep(RowStep):
                 array[count:] = array[0]
             weight = weight * (np.arange(size) < count)
         fields = None if ids is None else self._data.x.fields[ids]
-        result = self._compiled_head(*earlier, (inputs, values, fields, y, weight))
+        result = self._compiled_head(
+            *earlier, (inputs, values, fields, y, weight, self._places[group])
+        )
         of_inputs = list(map(np.ascontiguousarray, result.of_inputs))
         if batch is not None:
             self._common["gradient_addresses"][group] = [a.ctypes.data for a in of_inputs]

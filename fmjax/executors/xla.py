@@ -14,7 +14,7 @@ from jax import Array
 from fmjax.arrays import bucket, pad
 from fmjax.errors import InputError
 from fmjax.machine import accelerator, available_cores
-from fmjax.models.interface import Model, Tree, constant_fields, split
+from fmjax.models.interface import Model, Tree, constant_fields, float_type, split
 from fmjax.rows import Batch, Dataset, Rows
 from fmjax.solvers.sgd import Sgd, State
 
@@ -32,12 +32,12 @@ class XlaTrainer:
         opt_state = state.opt_state
         opt_state = sgd.optimizer.init(params) if opt_state is None else opt_state
         owner = np.zeros(sgd.model.features(params), np.int32)
-        self._state = State(params, *_copy((opt_state, state.penalty, owner)))
+        self._state = State(params, *_copy((opt_state, state.penalty, owner, state.clock)))
         self._source: Dataset | None = None
         self._uploads = 0
 
     def _upload(self, data: Dataset) -> None:
-        x, y, weight = self._source = data
+        x, y, weight, _ = self._source = data
         arrays: tuple[Any, ...] = (None, x, None, None)
         self._widths: Any = None
         if isinstance(x, Rows):
@@ -131,12 +131,13 @@ def repeat(
     step: Callable[[State, Array], tuple[State, Array]], state: State, count: Any
 ) -> tuple[State, Array]:
     """Take `count` steps, each given its number, and return [STEPS] losses."""
+    dtype = float_type(state.params)
 
     def body(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         state, loss = step(carry[0], i)
-        return state, carry[1].at[i].set(loss.astype(jnp.float32))
+        return state, carry[1].at[i].set(loss.astype(dtype))
 
-    return jax.lax.fori_loop(0, count, body, (state, jnp.zeros(STEPS, jnp.float32)))
+    return jax.lax.fori_loop(0, count, body, (state, jnp.zeros(STEPS, dtype)))
 
 
 @partial(jax.jit, static_argnames=("sgd", "widths"), donate_argnames="state")
@@ -153,7 +154,7 @@ def _steps(
 def _take(data: Any, rows: Array, width: int) -> Batch:
     ids, values, starts, fields, y, weight = data
     real, rows = rows >= 0, jnp.maximum(rows, 0)
-    weight = jnp.where(real, 1 if weight is None else weight[rows], 0).astype(jnp.float32)
+    weight = jnp.where(real, 1 if weight is None else weight[rows], 0).astype(y.dtype)
     if starts is None:
         ids, x = jax.tree.map(lambda a: a[rows], (ids, values))
     else:

@@ -10,10 +10,12 @@ import numpy as np
 
 from fmjax.errors import InputError
 from fmjax.models import forms, gradients
-from fmjax.models.interface import Tree
+from fmjax.models.interface import Model, Tree, taking_fields
+from fmjax.models.layers import without_moments
 
 MAX_DIFFERENCES = 256  # for each leaf; a larger one gets a sample
 DIFFERENCE_TOLERANCE = 1e-5
+TRAINING_TOLERANCE = 1e-4  # loose enough for a hand gradient that holds float32 constants
 
 
 class Comparison(NamedTuple):
@@ -59,7 +61,7 @@ class GradientError(AssertionError):
 
 
 def check_gradients(
-    function: Callable[..., Any] | None = None,
+    function: Callable[..., Any] | Model | None = None,
     gradient: Callable[..., Tree] | None = None,
     params: Tree = None,
     *args: Any,
@@ -73,17 +75,26 @@ def check_gradients(
     arguments it checks the four forms of the FM.
 
     Args:
-        function: (params, *args) → a scalar.
+        function: (params, *args) → a scalar. Or a `Model` alone, whose score and hand gradient are
+            checked on random parameters, and on a row with two entries in one field.
         gradient: (params, *args) → a pytree like `params`; None checks autodiff alone.
         params: any pytree of floats.
         tolerance: for hand against autodiff. Finite differences get at least 1e-5.
         seed: for the built-in example, and for sampling the entries of a large leaf.
         verbose: print the table.
 
+    Returns:
+        The comparisons, which print as a table.
+
     Raises:
         GradientError: if any two disagree.
     """
     rng = np.random.default_rng(seed)
+    if isinstance(function, Model):
+        model, function = function, function.score
+        like = model.init(jax.random.key(seed), 4, 3, 4) if params is None else params
+        params, *args = random_row(rng, model, like, 3)  # type: ignore[assignment]
+        gradient = (by_hand := gradient or model.grad) and taking_fields(by_hand)
     if (function is None) != (params is None) or (gradient and not function):
         raise InputError("give check_gradients a function, its gradient and params, or nothing")
     cases = _fm_cases(rng) if function is None else [(function, gradient, params, *args)]
@@ -94,6 +105,37 @@ def check_gradients(
     if not report:
         raise GradientError(report)
     return report
+
+
+def check_hand_gradient(model: Model, gradient: Any, params: Tree, fields: int) -> None:
+    """Raise InputError if it differs from autodiff on a random row. `params` gives only shapes."""
+    params, *row = random_row(np.random.default_rng(0), model, params, fields)
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        hand, auto = jax.jit(lambda *a: (gradient(*a), jax.grad(model.score)(*a)))(params, *row)
+        named, structure = jax.tree.flatten_with_path(jax.device_get(auto))
+        hand = jax.device_get(_like(hand, structure, jax.tree.leaves(params)))
+    for (path, a), h in zip(named, hand, strict=True):
+        if not (gap := np.max(abs(h - a)) / max(np.max(abs(a)), 1e-6)) <= TRAINING_TOLERANCE:
+            raise InputError(
+                f"the hand gradient of {_leaf_name(path)} differs from autodiff by {gap:.1e} of "
+                "its size; fmjax.check_gradients shows more"
+            )
+
+
+def random_row(rng: np.random.Generator, model: Model, like: Tree, fields: int) -> Any:
+    """(params, x, fields) of one row, in which the first field has two entries."""
+    owners = np.append(0, np.linspace(0, fields - 1, 11).round().astype(np.int32))
+
+    def drawn(is_table: bool, leaf: Any) -> np.ndarray:
+        shape = np.shape(leaf)
+        return rng.normal(0, 0.5, (len(owners), *shape[1:]) if is_table else shape)
+
+    params = without_moments(jax.tree.map(drawn, model.tables, like), lambda a: 1 + abs(a))
+    return params, rng.uniform(0.5, 1.5, len(owners)), owners
+
+
+def _leaf_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".") or "params"
 
 
 def _fm_cases(rng: np.random.Generator) -> list[tuple[Any, ...]]:
@@ -115,6 +157,7 @@ def _check(
     params = jax.tree.map(lambda a: jnp.asarray(a, jnp.float64), params)
     args = jax.tree.map(_widen, args)
     named, structure = jax.tree.flatten_with_path(params)
+    compiled = _compiled(f, params, args)
     leaves = [leaf for _, leaf in named]
     value = f(params, *args)
     if np.shape(value):
@@ -127,7 +170,7 @@ def _check(
             leaf = np.array(leaves[index])
             leaf.flat[at] += step
             changed = [*leaves[:index], jnp.asarray(leaf), *leaves[index + 1 :]]
-            return float(f(jax.tree.unflatten(structure, changed), *args))
+            return float(compiled(jax.tree.unflatten(structure, changed)))
 
         step = 1e-6 * max(1.0, abs(float(np.asarray(leaves[index]).flat[at])))
         return (moved(step) - moved(-step)) / (2 * step)
@@ -152,10 +195,21 @@ def _check(
         passed = errors[0] <= tolerance and errors[1] <= loose and errors[2] <= loose
         if gradient is None:
             errors[:2] = None, None
-        name = jax.tree_util.keystr(path, simple=True, separator=".") or "params"
         label = getattr(f, "__name__", "function")
-        rows.append(Comparison._make([label, name, *errors, passed]))
+        rows.append(Comparison._make([label, _leaf_name(path), *errors, passed]))
     return rows
+
+
+def _compiled(f: Any, params: Tree, args: Any) -> Callable[[Tree], Any]:
+    """The function of the parameters alone, jitted if it can be: it is called many times."""
+
+    def plain(params: Tree) -> Any:
+        return f(params, *args)
+
+    try:
+        return jax.jit(plain).lower(params).compile()
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return plain
 
 
 def _widen(value: Any) -> Any:

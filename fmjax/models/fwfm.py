@@ -1,6 +1,6 @@
-"""The field-weighted FM: w0 + Σ wᵢxᵢ + Σ_{i<j} ⟨vᵢ, vⱼ⟩ xᵢxⱼ r[field i, field j].
+"""The field-weighted FM: w0 + Σ wᵢxᵢ + Σ_{i<j} ⟨vᵢ, vⱼ⟩ xᵢxⱼ R[field i, field j].
 
-Pan et al. (2018). The weights r start at 1, where it is the plain FM.
+Pan et al. (2018). R is the mean of the weights r and rᵀ. They start at 1, where it is the plain FM.
 """
 
 from typing import Any
@@ -46,5 +46,14 @@ def _quadratic_form_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Arr
     return jnp.sum(s * slope) / 2, jnp.sum(ds * slope) + jnp.sum(s * dot(dr, s))
 
 
+def grad(params: Tree, x: Array, fields: Array) -> Tree:
+    """∂/∂vᵢ = xᵢ Σ_{j≠i} R[fᵢ, fⱼ] vⱼxⱼ, and ∂/∂r[f, g] = ½ Σ_{i≠j: fᵢ=f, fⱼ=g} ⟨vᵢ, vⱼ⟩ xᵢxⱼ."""
+    symmetric, e = (params["r"] + params["r"].T) / 2, x[:, None] * params["v"]
+    s = by_field(e, fields, len(symmetric))
+    others = dot(symmetric, s)[fields] - symmetric[fields, fields][:, None] * e
+    of_r = dot(s, s.T).at[fields, fields].add(-jnp.sum(e**2, 1)) / 2
+    return {"w0": jnp.ones_like(params["w0"]), "w": x, "v": x[:, None] * others, "r": of_r}
+
+
 _TABLES = {"w0": False, "w": True, "v": True, "r": False}
-FWFM = Model(_TABLES, init, score, uses_fields=True, settled=True)
+FWFM = Model(_TABLES, init, score, grad, uses_fields=True, settled=True)

@@ -56,9 +56,20 @@ def hofm(order: int) -> Model:
         orders = (elementary([p[t] for p in sums[: t - 1]], sums[t - 1][t]) for t in names)
         return shared["w0"] + sums[0][1] + sum(orders)
 
+    def grad(params: Tree, x: Array) -> Tree:
+        """∂eₜ/∂zᵢ is e_{t−1} of the numbers without zᵢ, which is e_{t−1} − zᵢ · (that of t − 2)."""
+        found = {"w0": jnp.ones_like(params["w0"]), "w": x}
+        for t, name in names.items():
+            z = x[:, None] * params[name]
+            without = jnp.ones_like(z)
+            for d in range(1, t):
+                without = jnp.sum(z * without, 0, keepdims=True) / d - z * without
+            found[name] = x[:, None] * without
+        return found
+
     tables = {"w0": False, "w": True} | dict.fromkeys(names.values(), True)
     pool = Pool(term, head)
     penalties = {name: HIGHER_PENALTY for t, name in names.items() if t > 2}
     return Model(
-        tables, init, pooled_score(tables, pool), None, pool, penalties=penalties, settled=True
+        tables, init, pooled_score(tables, pool), grad, pool, penalties=penalties, settled=True
     )

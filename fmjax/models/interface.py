@@ -1,5 +1,6 @@
 """What solvers and executors need to know about a model."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -15,7 +16,7 @@ from fmjax.models.forms import lookup
 
 Tree = Any  # a pytree of arrays
 Init = Callable[[Array, int, int, int], Tree]  # (key, features, fields, rank) → params
-Score = Callable[[Tree, Array, Array], Array]  # (params, x, fields) → a scalar
+Score = Callable[..., Array]  # (params, x, fields) → a scalar
 
 
 class Pool(NamedTuple):
@@ -29,7 +30,7 @@ class Pool(NamedTuple):
     """
 
     term: Callable[[Tree], tuple[Tree, ...]]
-    head: Callable[[Tree, tuple[Tree, ...]], Array]
+    head: Callable[..., Array]
 
 
 class Pairs(NamedTuple):
@@ -54,23 +55,26 @@ class Model:
         score: (params, x, fields) → the score of one dense row, where fields[i] is the field of
             x[i]. A sparse row is scored by gathering its rows of the tables and passing its
             values as x.
-        grad: the gradient of `score` by hand, as a function of (params, x), if there is one.
+        grad: the gradient of `score` by hand, if there is one. It may leave out `fields`.
         pool: the same score as a `Pool`, if it has that form.
         pairs: what the score adds to the pool's.
         uses_fields: the score depends on `fields`.
         penalties: by a table's name, its share of the usual starting penalty.
         settled: its code will not change, so its compiled forms may be reused.
+        stochastic: it has dropout or batch norm. Training then gives `score` and the pool's head
+            a `Mode` as a last argument.
     """
 
     tables: Tree
     init: Init
     score: Score
-    grad: Callable[[Tree, Array], Tree] | None = None
+    grad: Callable[..., Tree] | None = None
     pool: Pool | None = None
     pairs: Pairs | None = None
     uses_fields: bool = False
     penalties: Mapping[str, float] = field(default_factory=dict)
     settled: bool = False
+    stochastic: bool = False
 
     def __eq__(self, other: object) -> bool:
         """Models that score alike share compiled code, however they start."""
@@ -95,10 +99,19 @@ class Model:
         return self if self.settled else replace(self, score=partial(self.score), settled=True)
 
 
+def float_type(params: Tree) -> Any:
+    """That of the data for these parameters: float64 if JAX keeps any of them so, else float32."""
+    kinds = (
+        jax.dtypes.canonicalize_dtype(getattr(a, "dtype", np.float32))
+        for a in jax.tree.leaves(params)
+    )
+    return np.float64 if np.dtype(np.float64) in kinds else np.float32
+
+
 def pooled_score(tables: Tree, pool: Pool) -> Score:
     """The score that `pool` describes."""
 
-    def score(params: Tree, x: Array, fields: Array) -> Array:
+    def score(params: Tree, x: Array, fields: Array, *mode: Any) -> Array:
         shared, rows = split(tables, params)
 
         def total(degree: int, terms: Array) -> Array:
@@ -107,7 +120,8 @@ def pooled_score(tables: Tree, pool: Pool) -> Score:
             return jnp.tensordot(x**degree, terms, 1, precision="highest")
 
         terms = enumerate(jax.vmap(pool.term)(rows), 1)
-        return pool.head(shared, tuple(jax.tree.map(partial(total, d), t) for d, t in terms))
+        sums = tuple(jax.tree.map(partial(total, d), t) for d, t in terms)
+        return pool.head(shared, sums, *mode)
 
     return score
 
@@ -161,10 +175,28 @@ def stacked(model: Model, copies: int) -> Model:
 
 @lru_cache(maxsize=64)
 def _vectorised(model: Model) -> tuple[Score, Pool | None]:
-    score = jax.vmap(model.score, (jax.tree.map(int, model.tables), None, None))
-    if model.pool is None or model.pairs is not None:
+    axes, pool = jax.tree.map(int, model.tables), model.pool
+
+    def score(params: Tree, *rest: Any) -> Array:
+        return jax.vmap(lambda copy: model.score(copy, *rest), (axes,))(params)
+
+    if pool is None or model.pairs is not None:
         return score, None
-    return score, Pool(jax.vmap(model.pool.term), jax.vmap(model.pool.head))
+
+    def head(shared: Tree, sums: Any, *mode: Any) -> Array:
+        return jax.vmap(lambda *copy: pool.head(*copy, *mode))(shared, sums)
+
+    return score, Pool(jax.vmap(pool.term), head)
+
+
+def taking_fields(grad: Any) -> Callable[[Tree, Array, Array], Tree]:
+    """A hand gradient as a function of (params, x, fields), whether or not it has the third."""
+    later = list(inspect.signature(grad).parameters.values())[2:3]
+    if any(
+        p.name == "fields" or (p.default is p.empty and p.kind < p.VAR_POSITIONAL) for p in later
+    ):
+        return grad
+    return lambda params, x, fields: grad(params, x)
 
 
 def map_marked(function: Callable[..., Any], marks: Tree, tree: Tree, *rest: Tree) -> Tree:

@@ -3,7 +3,7 @@
 Each takes any number of leading batch axes and returns raw scores.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -35,6 +35,16 @@ class DenseFM(nn.Module):
             ),
         )
         return jnp.vectorize(lambda row: forms.score_dense(params, row), signature="(n)->()")(x)
+
+    @staticmethod
+    def to_variables(params: Params) -> dict[str, Any]:
+        """The variables with which `apply` scores as `params` do."""
+        return {"params": params._asdict()}
+
+    @staticmethod
+    def to_params(variables: Mapping[str, Any]) -> Params:
+        """The `Params` in the module's variables, or in its own part of a larger network's."""
+        return Params(**variables.get("params", variables))
 
 
 class FieldLinear(nn.Module):
@@ -87,6 +97,18 @@ class FieldFM(nn.Module):
     def __call__(self, ids: Array) -> Array:
         embed = FieldEmbedding(self.dims, self.rank, self.initializer, self.scale, name="embedding")
         return FieldLinear(self.dims, name="linear")(ids) + Interaction()(embed(ids))
+
+    @staticmethod
+    def to_variables(params: Params) -> dict[str, Any]:
+        """The variables with which `apply` scores as `params` do on the global ids."""
+        w0, w, v = params
+        return {"params": {"linear": {"w0": w0, "w": w}, "embedding": {"v": v}}}
+
+    @staticmethod
+    def to_params(variables: Mapping[str, Any]) -> Params:
+        """The `Params` in the module's variables, or in its own part of a larger network's."""
+        own = variables.get("params", variables)
+        return Params(**own["linear"], **own["embedding"])
 
 
 def _global_ids(ids: Any, dims: Sequence[int]) -> Array:

@@ -4,18 +4,25 @@ import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from typing import Any
+
+import msgspec
 
 from fmjax.config import ModelConfig, check_options, convert
 from fmjax.errors import InputError
+from fmjax.models.afm import afm
+from fmjax.models.dcnv2 import dcnv2
+from fmjax.models.deepfm import deepfm
 from fmjax.models.ffm import FFM
 from fmjax.models.fm import FM
+from fmjax.models.fmfm import FMFM
 from fmjax.models.fwfm import FWFM
 from fmjax.models.hofm import hofm
 from fmjax.models.initializers import FactorInit
 from fmjax.models.interface import Model
 from fmjax.models.linear import LINEAR
+from fmjax.models.nfm import nfm
+from fmjax.models.xdeepfm import xdeepfm
 
 CUSTOM = "custom"  # the name under which the user's own unregistered code is saved
 
@@ -25,13 +32,18 @@ MODELS: dict[str, Callable[..., Model]] = {
     "hofm": hofm,
     "ffm": lambda: FFM,
     "fwfm": lambda: FWFM,
-    "nfm": lambda hidden: _neural().nfm(hidden),
-    "deepfm": lambda hidden: _neural().deepfm(hidden),
+    "fmfm": lambda: FMFM,
+    "afm": afm,
+    "nfm": nfm,
+    "deepfm": deepfm,
+    "xdeepfm": xdeepfm,
+    "dcnv2": dcnv2,
     "linear": lambda: LINEAR,
-    "poly2": lambda buckets: LINEAR,  # over the rows of `fmjax.data.crosses`
+    "poly2": lambda buckets=None: LINEAR,  # over the rows of `fmjax.data.crosses`
 }
 BUILT_IN = frozenset(MODELS)
-OWN_KEYS = ("order", "hidden", "buckets")  # of `[model]`, which only some models take
+# The keys of `[model]` that only some models take.
+OWN_KEYS = ("order", "hidden", "buckets", "dropout", "batch_norm")
 
 
 def settings_of(name: str) -> list[str]:
@@ -55,9 +67,10 @@ def build(config: ModelConfig, on_host: bool = False) -> Model:
         raise InputError(f"model.options: {config.name} has no setting {key}, only {taken}")
     check_options(MODELS[config.name], config.options, "model.options")
     settings = {key: getattr(config, key) for key in OWN_KEYS if key in taken}
-    model = MODELS[config.name](**settings | (config.options or {}))
+    settings = {key: value for key, value in settings.items() if value is not None}
     if config.name not in BUILT_IN:
-        return model
+        return MODELS[config.name](**settings | (config.options or {}))
+    model = MODELS[config.name](**settings | _typed_options(config))
     start = FactorInit(config.initializer, config.init_scale, on_host)
     return replace(model, init=partial(model.init, start=start))  # type: ignore[call-arg]
 
@@ -77,5 +90,14 @@ def get_model(name: str, **options: Any) -> Model:
     return build(convert({"name": name, "options": options or None, **keys}, ModelConfig))
 
 
-def _neural() -> Any:
-    return import_module("fmjax.models.neural")  # Flax takes a while to import
+def _typed_options(config: ModelConfig) -> dict[str, Any]:
+    """The options of a built-in model, checked against the annotations of its parameters."""
+    parameters, typed = inspect.signature(MODELS[config.name]).parameters, {}
+    for key, value in (config.options or {}).items():
+        if key in OWN_KEYS:
+            raise InputError(f"model.options.{key}: set model.{key} instead")
+        try:
+            typed[key] = msgspec.convert(value, parameters[key].annotation)
+        except msgspec.ValidationError as error:
+            raise InputError(f"model.options.{key}: {error}") from None
+    return typed

@@ -2,11 +2,12 @@
 
 The negatives are shared by the whole batch, so their scores are one matrix product.
 
-A ranker has only the pairs that join the query to the item. Those within the query are the same for
-every item, and cannot be learnt. Those within the item only restate its weight, and make the steps
-unstable.
+A ranker has only the terms that join the query to one entry of the item; see `fmjax.models.sides`.
+Those within the query are the same for every item, and cannot be learnt. Those within the item only
+restate its weight, and make the steps unstable.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fmjax.losses import Loss
 from fmjax.models.forms import dot
-from fmjax.models.interface import Tree, split
+from fmjax.models.interface import Tree, join, split
+from fmjax.models.sides import Sides
 from fmjax.rows import Batch
-from fmjax.solvers.sgd import Exchange, Sgd
+from fmjax.solvers.sgd import Exchange, Sgd, State
 
 
 def sampled_softmax(margins: Array, others: Array) -> Array:
@@ -32,6 +35,15 @@ def bpr(margins: Array, others: Array) -> Array:
     return jnp.mean(jnp.where(others, jnp.logaddexp(margins, 0), 0))
 
 
+def of_pairs(loss: Loss) -> Callable[[Array, Array], Array]:
+    """The mean of loss(the item's score − a negative's, 1). With the logistic loss it is BPR."""
+
+    def mean(margins: Array, others: Array) -> Array:
+        return jnp.mean(jnp.where(others, jax.vmap(loss)(-margins, jnp.ones_like(margins)), 0))
+
+    return mean
+
+
 RANKING_LOSSES = {"softmax": sampled_softmax, "bpr": bpr}
 
 
@@ -40,29 +52,31 @@ class RankingSgd(Sgd):
     """`loss` is one of the above. The items' `y` is their numbers; that of the negatives is
     (their numbers, what to add to their scores)."""
 
-    def gradients(self, params: Tree, blocks: list[Batch], exchange: Exchange) -> tuple[Any, ...]:
-        queries, items, negatives = blocks
-        shared = split(self.model.tables, params)[0]
-        axes = type(params)(None, 0, 0)
+    item_fields: tuple[int, ...] = ()
 
-        def sides(local: Tree, x: Array) -> tuple[Array, Array]:
-            return jnp.sum(x * local.w), jnp.sum(x[:, None] * local.v, 0)
+    def _code(self) -> Any:
+        return super()._code(), self.item_fields
 
-        def objective(gathered: list[Tree]) -> Array:
-            both = (
-                jax.vmap(sides, (axes, 0))(g, b.values)
-                for g, b in zip(gathered, blocks, strict=True)
+    def gradients(self, state: State, blocks: list[Batch], exchange: Exchange) -> tuple[Any, ...]:
+        (queries, items, negatives), tables = blocks, self.model.tables
+        sides = Sides(self.model, self.item_fields)
+        axes = jax.tree.map(lambda table: 0 if table else None, tables)
+
+        def objective(shared: Tree, gathered: list[Tree]) -> Array:
+            q, p, others = (
+                jax.vmap(side, (axes, 0, 0))(join(tables, shared, rows), block.values, block.fields)
+                for side, rows, block in zip(
+                    (sides.query, sides.item, sides.item), gathered, blocks, strict=True
+                )
             )
-            (_, q), (b, p), (others_b, others_p) = both
-            own = b + jnp.sum(q * p, 1)
-            margins = dot(q, others_p.T) + (others_b + negatives.y[1])[None] - own[:, None]
+            margins = dot(q, others.T) + negatives.y[1][None] - jnp.sum(q * p, 1, keepdims=True)
             losses = jax.vmap(self.loss)(margins, items.y[:, None] != negatives.y[0][None])
             return jnp.sum(queries.weight * losses)
 
-        gathered = [exchange.gather(self.model, params, block.ids) for block in blocks]
-        loss, grads = jax.value_and_grad(objective)(gathered)
-        return (
-            loss,
-            jax.tree.map(jnp.zeros_like, shared),
-            [split(self.model.tables, g)[1] for g in grads],
+        gathered = [
+            split(tables, exchange.gather(self.model, state.params, b.ids))[1] for b in blocks
+        ]
+        loss, grads = jax.value_and_grad(objective, (0, 1))(
+            split(tables, state.params)[0], gathered
         )
+        return loss, *grads

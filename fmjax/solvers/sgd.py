@@ -16,12 +16,14 @@ from jax import Array
 
 from fmjax.errors import InputError
 from fmjax.losses import Loss
+from fmjax.models import layers
+from fmjax.models.checking import check_hand_gradient
 from fmjax.models.fm import FM
-from fmjax.models.interface import Model, Tree, join, map_marked, split
+from fmjax.models.interface import Model, Tree, float_type, join, map_marked, split, taking_fields
 from fmjax.rows import Batch
 from fmjax.solvers import rowwise
 
-Gradient = Literal["autodiff", "hand"] | Callable[[Tree, Array], Tree]
+Gradient = Literal["autodiff", "hand"] | Callable[..., Tree]
 Updates = Literal["auto", "rows", "dense"]
 
 
@@ -33,12 +35,14 @@ class State(NamedTuple):
         opt_state: the optax state.
         penalty: for each table, [n] values of λᵢ/countᵢ.
         owner: [n] scratch space, with which a step finds distinct ids without sorting.
+        clock: for a model with dropout or batch norm, the count of steps, from which keys follow.
     """
 
     params: Tree
     opt_state: optax.OptState
     penalty: Tree
     owner: Tree
+    clock: Any = None
 
 
 class Exchange:
@@ -50,6 +54,10 @@ class Exchange:
     def total(self, tree: Tree) -> Tree:
         return tree
 
+    def first_row(self, rows: int) -> Any:
+        """The place in the whole batch of the first of this device's `rows`."""
+        return 0
+
     def entries(self, ids: Array, per_entry: Tree, rows: int) -> tuple[Array, Tree]:
         """Those of the whole batch, with each id as one of this device's rows, or past them."""
         return ids, per_entry
@@ -59,7 +67,7 @@ ALONE = Exchange()
 
 
 class Solver(NamedTuple):
-    """`init(params, l2=0, counts=None)` → state; `step(state, batch)` → (state, summed loss)."""
+    """`init(params, l2, counts, seed)` → state; `step(state, batch)` → (state, summed loss)."""
 
     init: Callable[..., State]
     step: Callable[[State, Batch], tuple[State, Array]]
@@ -80,7 +88,7 @@ def optax_solver(
         loss: (score, target) → a scalar, for one example.
         model: what is trained.
         gradient: of the score: by "autodiff", the model's own by "hand", or a function of
-            (params, x) such as `grad_dense`.
+            (params, x) or (params, x, fields), such as `grad_dense`. `init` refuses a wrong one.
         updates: "rows" applies the optimiser to the batch's features only, and "dense" to all.
             They are equal for SGD and Adagrad. With momentum or decay, "rows" is the lazy variant,
             where an absent feature stands still. "auto" takes rows unless the optimiser couples
@@ -115,6 +123,8 @@ class Sgd:
             )
         if self.gradient == "hand" and self.model.grad is None:
             raise InputError("this model has no hand gradient; use gradient='autodiff'")
+        if self.gradient != "autodiff" and self.model.stochastic:
+            raise InputError("dropout and batch norm need gradient='autodiff'")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sgd) and self._code() == other._code()
@@ -129,7 +139,7 @@ class Sgd:
             return type(self), *functions, self.model, self.gradient, self.updates
         return id(self)
 
-    def init(self, params: Tree, l2: Tree = 0.0, counts: Any = None) -> State:
+    def init(self, params: Tree, l2: Tree = 0.0, counts: Any = None, seed: int = 0) -> State:
         """Start from `params`.
 
         Args:
@@ -137,19 +147,35 @@ class Sgd:
             l2: λ: a number, or a pytree like the parameters with a number or [n] for each table.
             counts: [n], the total weight of the training rows that hold each feature. Without
                 it, λ is paid at every occurrence instead of once an epoch.
+            seed: of dropout.
         """
+        self.check_gradient(params)
         features = self.model.features(params)
-        penalty = self.penalty(l2, jnp.ones(features) if counts is None else counts)
+        counts = jnp.ones(features) if counts is None else counts
+        penalty = self.penalty(l2, counts, float_type(params))
         params, penalty = jax.tree.map(jnp.asarray, (params, penalty))
-        return State(params, self.optimizer.init(params), penalty, jnp.zeros(features, jnp.int32))
+        owner = jnp.zeros(features, jnp.int32)
+        return State(params, self.optimizer.init(params), penalty, owner, self.first_clock(seed))
 
-    def penalty(self, l2: Tree, counts: Any) -> Tree:
+    def first_clock(self, seed: int) -> Any:
+        return layers.first_clock(seed) if self.model.stochastic else None
+
+    def check_gradient(self, params: Tree, fields: int = 2) -> None:
+        """Raise InputError if a hand gradient differs from autodiff on rows of so many fields."""
+        if self.gradient != "autodiff":
+            check_hand_gradient(self.model, self._by_hand, params, fields)
+
+    @property
+    def _by_hand(self) -> Callable[..., Tree]:
+        return taking_fields(self.model.grad if self.gradient == "hand" else self.gradient)
+
+    def penalty(self, l2: Tree, counts: Any, dtype: Any = np.float32) -> Tree:
         """λᵢ/countᵢ for each table. NumPy arrays stay on the host."""
         tables = self.model.tables
         if isinstance(l2, jax.Array | np.ndarray) or np.isscalar(l2):
             l2 = jax.tree.map(lambda _: l2, tables)
-        occurs = (counts + (counts == 0)).astype(np.float32)
-        return jax.tree.map(lambda t, a: (a / occurs).astype(np.float32) if t else None, tables, l2)
+        occurs = (counts + (counts == 0)).astype(dtype)
+        return jax.tree.map(lambda t, a: (a / occurs).astype(dtype) if t else None, tables, l2)
 
     def analyse(self, params: Tree) -> rowwise.Analysis:
         """How the optimiser's state follows the rows, or why the updates are dense."""
@@ -179,7 +205,7 @@ class Sgd:
     ) -> tuple[State, Array]:
         """One update from a batch, which may come as a list of blocks of different widths."""
         blocks = [complete(b) for b in ([batch] if isinstance(batch, Batch) else batch)]
-        *summed, rows = self.gradients(state.params, blocks, exchange)
+        *summed, rows = self.gradients(state, blocks, exchange)
         loss, grad_shared = exchange.total(summed)
         if blocks[0].ids is None:
             dense = jax.tree.map(lambda *gs: sum(gs), *rows), sum(b.weight.sum() for b in blocks)
@@ -210,12 +236,13 @@ class Sgd:
             state[:2],
             new[:2],
         )
-        return State._make([*written, state.penalty, owner]), loss
+        return State._make([*written, state.penalty, owner, new.clock]), loss
 
     def by_row(self, row_state: Tree) -> State:
         """A `State` of flags: True for the leaves that have a row for each feature."""
         tables = self.model.tables
-        return State(tables, row_state, split(tables, tables)[1], False)
+        clock = False if self.model.stochastic else None
+        return State(tables, row_state, split(tables, tables)[1], False, clock)
 
     def update(self, state: State, grad_shared: Tree, grad_rows: Tree, weight: Array) -> State:
         """Add the penalty's gradient for rows that occur with `weight`, and apply the optimiser."""
@@ -229,7 +256,9 @@ class Sgd:
         )
         grads = join(tables, grad_shared, grad_rows)
         try:
-            change, opt_state = self.optimizer.update(grads, state.opt_state, state.params)
+            change, opt_state = self.optimizer.update(
+                layers.without_moments(grads), state.opt_state, state.params
+            )
         except TypeError as error:
             if "required keyword-only" not in str(error):
                 raise
@@ -242,7 +271,10 @@ class Sgd:
                 f"the optimizer fails on parameters of the shapes {shapes} ({error}); "
                 "optax.partition can give the scalar bias another one"
             ) from None
-        return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state)
+        params = optax.apply_updates(state.params, change)
+        params = layers.with_new_moments(params, state.params, grads)
+        clock = None if state.clock is None else state.clock + 1
+        return state._replace(params=params, opt_state=opt_state, clock=clock)
 
     def loss_and_dloss(self, scores: Array, y: Array, weight: Array) -> tuple[Array, Array]:
         """Each example's weighted loss, and its derivative by the score; 0 at weight 0."""
@@ -253,20 +285,34 @@ class Sgd:
 
         return jax.vmap(one)(scores, y, weight)
 
-    def gradients(self, params: Tree, blocks: list[Batch], exchange: Exchange) -> tuple[Any, ...]:
+    def gradients(self, state: State, blocks: list[Batch], exchange: Exchange) -> tuple[Any, ...]:
         """The loss, the shared gradient, and for each block that of the tables or its entries."""
-        losses, shared, rows = zip(
-            *(self._gradient(params, b, exchange) for b in blocks), strict=True
+        firsts = np.cumsum([0, *(len(block.weight) for block in blocks)]).tolist()
+        each = (
+            self._gradient(state, block, exchange, exchange.first_row(firsts[-1]) + first)
+            for block, first in zip(blocks, firsts, strict=False)
         )
+        losses, shared, rows = zip(*each, strict=True)
         return sum(losses), jax.tree.map(lambda *gs: sum(gs), *shared), rows
 
-    def _gradient(self, params: Tree, batch: Batch, exchange: Exchange) -> tuple[Array, Tree, Tree]:
-        model, tables = self.model, self.model.tables
+    def _gradient(self, state: State, batch: Batch, exchange: Exchange, first: Any) -> Any:
+        """(the loss, the shared gradient, that of the tables). `first` is the block's place."""
+        model, tables, params = self.model, self.model.tables, state.params
         gathered = batch.ids is not None
         local = exchange.gather(model, params, batch.ids) if gathered else params
         axes = jax.tree.map(lambda table: 0 if table and gathered else None, tables)
-        score = jax.vmap(model.score, (axes, 0, 0))
-        scores, vjp = jax.vjp(lambda p: score(p, batch.values, batch.fields), local)
+        per_row = jax.tree.map(lambda table: table and gathered, tables)
+
+        def scores_of(local: Tree) -> Array:
+            common, own = split(per_row, local)
+
+            def score(row: Any, *mode: Any) -> Array:
+                return model.score(join(per_row, common, row[0]), *row[1:], *mode)
+
+            rows, ghosts = (own, batch.values, batch.fields), layers.normalizes(tables)
+            return layers.training_scores(score, rows, batch.weight, state.clock, first, ghosts)
+
+        scores, vjp = jax.vjp(scores_of, local)
         losses, dloss = self.loss_and_dloss(scores, batch.y, batch.weight)
         if self.gradient == "autodiff":
             return losses.sum(), *split(tables, vjp(dloss)[0])
@@ -275,8 +321,8 @@ class Sgd:
             g = jnp.expand_dims(dloss, range(1, g.ndim)) * g
             return g if table and gathered else g.sum(0)
 
-        by_hand: Any = model.grad if self.gradient == "hand" else self.gradient
-        grads = jax.tree.map(chain, tables, jax.vmap(by_hand, (axes, 0))(local, batch.values))
+        each = jax.vmap(self._by_hand, (axes, 0, 0))(local, batch.values, batch.fields)
+        grads = jax.tree.map(chain, tables, each)
         return losses.sum(), *split(tables, grads)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fmjax.arrays import all_finite
 from fmjax.errors import DivergenceError
-from fmjax.metrics import HIGHER_IS_BETTER
+from fmjax.metrics import sign
 from fmjax.training.checkpoints import Checkpoints
 from fmjax.training.progress import progress_bar
 
@@ -156,6 +156,11 @@ def run_epochs(
     return kept
 
 
+def asks_to_stop(answer: Any) -> bool:
+    """Whether a callback's result is True itself, and not merely something that it computed."""
+    return answer is True or answer is np.True_
+
+
 def diverged(learner: Learner, state: TrainState, what: str) -> DivergenceError:
     where = f"step {state.all_steps} (epoch {state.epoch})"
     return DivergenceError(f"training diverged at {where}: {what}. {learner.remedy}")
@@ -180,9 +185,9 @@ def _watch(learner: Learner, state: TrainState, row: dict[str, float]) -> None:
     loss = next(value for name, value in row.items() if name.startswith(split))
     if not np.isfinite(loss):
         raise diverged(learner, state, "the validation scores are not finite")
-    value = row[plan.monitor] * (-1 if metric in HIGHER_IS_BETTER else 1)
+    value = row[plan.monitor] * sign(metric)
     value = loss if np.isnan(value) else value  # AUC on one class; the loss still tells
-    room = 1 + value if metric in HIGHER_IS_BETTER else value  # left to gain
+    room = 1 + value if sign(metric) < 0 else value  # left to gain
     if value < state.mark - plan.min_gain * abs(room):
         state.mark, state.marked = value, state.epoch
     if plan.patience and value < state.best:

@@ -18,7 +18,7 @@ from fmjax.models import registry
 from fmjax.models.interface import Tree, map_marked, split
 from fmjax.objectives import add_offsets
 from fmjax.rows import Dataset, Rows
-from fmjax.solvers.optimizers import ADAGRADS, OPTIMIZERS, named_optimizer
+from fmjax.solvers.optimizers import ADAGRADS, OPTIMIZERS, configured_optimizer
 from fmjax.solvers.sgd import Sgd
 from fmjax.training import l2_tuning, warm_start
 from fmjax.training.defaults import default_batch_size, default_optimizer
@@ -129,7 +129,7 @@ class SgdFit(SgdLearner, ModelLearner):
     def evaluation(self, problem: Any) -> dict[str, Any] | None:
         if (rows := self._split.validation) is None:
             return None
-        baseline = np.ravel(self._task.best_constant(*problem.train[1:])).tolist()
+        baseline = np.ravel(self._task.best_constant(*problem.train[1:3])).tolist()
         return measure(
             self._task, baseline, self._split.scores(self.scorer(self.result.params)), rows
         )
@@ -166,11 +166,9 @@ class SgdFit(SgdLearner, ModelLearner):
     def _validate_with(self, score: Score) -> dict[str, float]:
         _, rows, scores, tuning, stops_on_tuning = self._split
         assert rows is not None
-        columns = prefixed("validation", self._task.evaluate(scores(score), rows.y, rows.weight))
+        columns = prefixed("validation", self._task.evaluate(scores(score), *rows[1:]))
         if stops_on_tuning and tuning is not None:
-            found = prefixed(
-                "tuning", self._task.evaluate(score(tuning.x), tuning.y, tuning.weight)
-            )
+            found = prefixed("tuning", self._task.evaluate(score(tuning.x), *tuning[1:]))
             columns |= {name: found[name] for name in (next(iter(found)), self.plan.monitor)}
         return columns
 
@@ -188,14 +186,8 @@ class SgdFit(SgdLearner, ModelLearner):
         return callback and callback(epoch)
 
     def _optimizer(self, steps: int) -> optax.GradientTransformation:
-        settings = self._settings
-        return self._method.code.optimizer or named_optimizer(
-            self._optimizer_name,
-            self._rate,
-            schedule=settings.schedule or "constant",
-            steps=steps,
-            clip=settings.clip,
-            l1=settings.l1,
+        return self._method.code.optimizer or configured_optimizer(
+            self._settings, self._model, self._optimizer_name, self._rate, "constant", steps
         )
 
     @cached_property

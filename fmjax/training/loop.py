@@ -13,7 +13,7 @@ from fmjax.errors import InputError
 from fmjax.executors.choice import Executor
 from fmjax.losses import Loss
 from fmjax.models.fm import FM
-from fmjax.models.interface import Model, Tree
+from fmjax.models.interface import Model, Tree, float_type
 from fmjax.objectives import BUILT_IN, DEFAULT_LOSS, OBJECTIVES, Task, find_objective
 from fmjax.rows import Dataset, Rows, checked_input
 from fmjax.solvers.adagrad import is_rowwise
@@ -83,7 +83,7 @@ def train(
     """Minimise Σ weight · loss + ½ Σ λ‖θ‖² from `params`, which are left unchanged.
 
     Args:
-        params: where to start, such as `fmjax.init` gives.
+        params: where to start, such as `fmjax.init` gives. If they are float64, so is training.
         x: `Rows`, a SciPy sparse matrix, or a dense [rows, features] matrix.
         y: [rows] targets; 0 or 1 for a binary task.
         task: "binary" or "regression". It sets the metrics and the default loss.
@@ -127,9 +127,9 @@ def train(
         raise InputError("l2 must be finite and not negative")
     goal = _task(task, loss, monitor)
     first_metric = next(iter(goal.metrics))
-    features = model.features(params)
-    feed = InMemory(_dataset(goal, features, x, y, weight))
-    held_out = None if validation is None else _dataset(goal, features, *validation)
+    features, dtype = model.features(params), float_type(params)
+    feed = InMemory(_dataset(goal, features, dtype, x, y, weight))
+    held_out = None if validation is None else _dataset(goal, features, dtype, *validation)
 
     def validate(score: Score) -> dict[str, float]:
         assert held_out is not None
@@ -176,15 +176,16 @@ def _task(kind: str, loss: Any, monitor: str | None) -> Task:
     return Task(objective, kind, extra=(monitor,) if monitor else ())
 
 
-def _dataset(task: Task, features: int, x: Any, y: Any, weight: Any = None) -> Dataset:
+def _dataset(task: Task, features: int, dtype: Any, x: Any, y: Any, weight: Any = None) -> Dataset:
     """Check rows, targets and weights against each other, the model's size and the task."""
-    x = checked_input(x, features)
+    x = checked_input(x, features, dtype)
     if not len(x):
         raise InputError("there are no rows")
     least = -np.inf if task.objective.minimum is None else task.objective.minimum
-    y = checked_column(y, "y", len(x), *((0, 1) if task.kind == "binary" else (least, np.inf)))
+    low, high = (0, 1) if task.kind == "binary" else (least, np.inf)
+    y = checked_column(y, "y", len(x), low, high, dtype)
     if weight is not None:
-        weight = checked_column(weight, "weight", len(x), 0, np.inf)
+        weight = checked_column(weight, "weight", len(x), 0, np.inf, dtype)
         if not weight.any():
             raise InputError("every sample weight is zero")
     return Dataset(x, y, weight)

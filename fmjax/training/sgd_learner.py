@@ -12,10 +12,11 @@ from fmjax.executors.choice import Executor, Trainer, make_trainer
 from fmjax.executors.large_tables import LargeTable
 from fmjax.executors.scoring import Scorer
 from fmjax.executors.xla import rows_of
-from fmjax.models.interface import Tree
+from fmjax.models.interface import Tree, float_type
+from fmjax.rows import field_count
 from fmjax.solvers.sgd import Sgd, State
 from fmjax.training.checkpoints import check_shapes
-from fmjax.training.epochs import Learner, Plan, TrainState
+from fmjax.training.epochs import Learner, Plan, TrainState, asks_to_stop
 from fmjax.training.feeds import Batches, Feed
 
 AVERAGING = 3  # about the last quarter of the epochs count
@@ -69,7 +70,10 @@ class SgdLearner(Learner):
 
     def begin(self, params: Tree, opt_state: Any, l2: Tree) -> None:
         """Hand the starting state to an executor. An `opt_state` of None starts afresh."""
-        state = State(jax.tree.map(_as_array, params), opt_state, self.penalty(l2), None)
+        params, clock = jax.tree.map(_as_array, params), self.sgd.first_clock(self.batches.seed)
+        self._dtype = float_type(params)
+        self.sgd.check_gradient(params, field_count(self.feed.sample.x))
+        state = State(params, opt_state, self.penalty(l2), None, clock)
         self.trainer, self.executor, self.reason = self.make_trainer(state)
 
     def make_trainer(self, state: State) -> tuple[Trainer, str, str]:
@@ -77,7 +81,7 @@ class SgdLearner(Learner):
         return make_trainer(self.sgd, state, sample, size, *self._hardware, self.feed.rows)
 
     def penalty(self, l2: Tree) -> Tree:
-        return self.sgd.penalty(l2, self.counts)
+        return self.sgd.penalty(l2, self.counts, self._dtype)
 
     def scorer(self, params: Tree) -> Score:
         executor: Executor = "xla" if self._hardware.executor == "xla" else "auto"
@@ -112,7 +116,7 @@ class SgdLearner(Learner):
         del epoch
         if (survivor := kept()) is not None:  # the callback kept it: copy before training goes on
             _ = survivor.params
-        return answer is True or answer is np.True_
+        return asks_to_stop(answer)
 
     def snapshot(self) -> None:
         self._restore = None  # frees the old copy before the new one is made

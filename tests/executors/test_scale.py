@@ -146,7 +146,9 @@ def start_hosts(*arguments):
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     code = """if True:
-        import sys, fmjax.cli, fmjax.training.fit_sgd
+        import functools, sys, jax, fmjax.cli, fmjax.training.fit_sgd
+        join = functools.partial(jax.distributed.initialize, heartbeat_timeout_seconds=10)
+        jax.distributed.initialize = join  # a survivor may otherwise wait for 100 s
         fmjax.training.fit_sgd.SHARDED_FLOATS = 0
         sys.exit(fmjax.cli.main())
     """
@@ -196,7 +198,7 @@ def test_large_tables_are_drawn_by_block_and_come_back_mapped(monkeypatch, tmp_p
     three, four = (fmjax.FMClassifier(2, devices=n, **options).fit(x, y) for n in (3, 4))
     np.testing.assert_allclose(three.predict_proba(x), four.predict_proba(x), atol=1e-4)
     assert len(np.unique(four.model_.params.v, axis=0)) == len(four.model_.params.v)
-    assert isinstance(four.model_.params.v.base, np.memmap)
+    assert isinstance(four.model_.record.params["v"].base, np.memmap)
     del three, four
     gc.collect()
     assert not list(tmp_path.glob("tables/*"))

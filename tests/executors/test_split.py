@@ -52,6 +52,10 @@ def small_groups(monkeypatch):
         ("fwfm", "ones"),
         ("fwfm", "ragged"),
         ("deepfm", "valued"),
+        ("fmfm", "ones"),
+        ("afm", "valued"),
+        ("xdeepfm", "ones"),
+        ("dcnv2", "ragged"),
         ("own", "ragged"),
     ],
 )

@@ -13,31 +13,66 @@ from planted import FEATURES, clicks, dense, field_rows, ragged_rows
 
 import fmjax
 from fmjax.data.crosses import with_crosses
+from fmjax.models.interface import taking_fields
 from fmjax.models.registry import MODELS
 
 TRAIN, TEST = clicks(2000), clicks(500, seed=1)
 FIELDS, RANK = 6, 3
 
 
+def layer(kernel, h):
+    return h @ kernel / len(kernel) ** 0.5
+
+
+def network(p, h):
+    first, last = p.values()
+    return layer(last["kernel"], np.maximum(layer(first["kernel"], h) + first["bias"], 0))[0]
+
+
+def pair_vector(name, p, i, j, fields):
+    v, f, g = p["v"], fields[i], fields[j]
+    if name == "fmfm":
+        return v[i] @ (p["m"][f, g] + p["m"][g, f].T) / 2 * v[j]
+    if name == "ffm":
+        return v[i, g] * v[j, f]
+    return v[i] * v[j] * ((p["r"] + p["r"].T)[f, g] / 2 if name == "fwfm" else 1)
+
+
+def compressed_interactions(net, x0):
+    products, sums = [x0[i] * x0[j] for i in range(FIELDS) for j in range(i, FIELDS)], []
+    for kernel in net["cin"]:
+        maps = layer(kernel, np.transpose(products)).T
+        products = [a * b for a in maps for b in x0]
+        sums.extend(maps.sum(1))
+    return layer(net["out"], np.array(sums))
+
+
+def crossed(net, x0):
+    xl = x0
+    for cross in net["cross"]:
+        xl = x0 * (layer(cross["w"], xl) + cross["b"]) + xl
+    return layer(net["out"], xl)
+
+
 def definition(name, p, x, fields):
     """Each model as its paper writes it, one pair at a time."""
-    total, v, entries = p["w0"] + x @ p["w"], p.get("v"), np.flatnonzero(x)
-    if v is None:
+    total, entries, net = p["w0"] + x @ p["w"], np.flatnonzero(x), p.get("net")
+    if "v" not in p:
         return total
-    each = 0 * v[0, 0] if name == "ffm" else 0 * v[0]
-    for i, j in combinations(entries, 2):
-        pair = v[i, fields[j]] * v[j, fields[i]] if name == "ffm" else v[i] * v[j]
-        weight = (p["r"] + p["r"].T)[fields[i], fields[j]] / 2 if name == "fwfm" else 1
-        each = each + pair * x[i] * x[j] * weight
+    pairs = [pair_vector(name, p, i, j, fields) * x[i] * x[j] for i, j in combinations(entries, 2)]
+    pairs = np.reshape(pairs, (-1, RANK))
+    if name == "afm":
+        attention = np.exp([network(net["attention"], z) for z in pairs])
+        return total + attention / attention.sum() @ pairs @ net["p"]
     for order in (3, 4) if name == "hofm" else ():
         for group in map(list, combinations(entries, order)):
             total += np.prod(p[f"v{order}"][group] * x[group, None], 0).sum()
-    if "net" in p:
-        wide = np.eye(FIELDS)[fields].T @ (x[:, None] * v)
-        h, (first, last) = each if name == "nfm" else wide.ravel(), p["net"]["MLP_0"].values()
-        h = np.maximum(h / len(h) ** 0.5 @ first["kernel"] + first["bias"], 0)
-        total += (h / len(h) ** 0.5 @ last["kernel"])[0]
-    return total + each.sum()
+    if net:
+        wide = np.eye(FIELDS)[fields].T @ (x[:, None] * p["v"])
+        total += network(net["MLP_0"], pairs.sum(0) if name == "nfm" else wide.ravel())
+    if name == "xdeepfm":
+        return total + compressed_interactions(net, wide)
+    return total + (crossed(net, wide.ravel()) if name == "dcnv2" else pairs.sum())
 
 
 def random_model(name, features, rng):
@@ -66,7 +101,9 @@ def test_the_score_is_the_definition_with_any_padding(name, rng):
 def test_the_gradient_matches_finite_differences(name, rng):
     model, params = random_model(name, 4, rng)
     x, fields = rng.normal(size=4), np.array([0, 2, 2, 5])
-    assert fmjax.check_gradients(jax.jit(model.score), None, params, x, fields, verbose=False)
+    by_hand = model.grad and taking_fields(model.grad)
+    assert fmjax.check_gradients(jax.jit(model.score), by_hand, params, x, fields, verbose=False)
+    assert bool(by_hand) == (name in ("fm", "hofm", "ffm", "fwfm", "fmfm"))
 
 
 @pytest.mark.parametrize(("name", "ragged"), [("ffm", False), ("ffm", True), ("hofm", True)])
@@ -102,11 +139,11 @@ def test_only_a_third_order_model_learns_the_parity_of_three(rng):
 
 def test_crosses_give_each_pair_its_own_product(rng):
     rows = ragged_rows(rng, 6, 8)
-    crossed = dense(with_crosses(rows, 2**16))
-    for x, found in zip(dense(rows), crossed, strict=True):
+    with_pairs = dense(with_crosses(rows, 2**16))
+    for x, found in zip(dense(rows), with_pairs, strict=True):
         products = sorted(a * b for a, b in combinations(x[x != 0], 2))
         np.testing.assert_allclose(sorted(found[8:][found[8:] != 0]), products, 1e-6)
-    np.testing.assert_array_equal(crossed[:, :8], dense(rows))
+    np.testing.assert_array_equal(with_pairs[:, :8], dense(rows))
 
 
 def test_poly2_trains_with_the_hinge_loss():

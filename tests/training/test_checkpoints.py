@@ -41,7 +41,7 @@ def bench(command, monkeypatch):
 
 
 def assert_same(a, b, tolerance=ROUNDING):
-    for x, y in zip(fmjax.load(a).params, fmjax.load(b).params, strict=True):
+    for x, y in zip(*(jax.tree.leaves(fmjax.load(run).params) for run in (a, b)), strict=True):
         np.testing.assert_allclose(x, y, rtol=0, atol=tolerance)
 
 
@@ -51,6 +51,7 @@ def assert_same(a, b, tolerance=ROUNDING):
         (f"{FIT} epochs=6", [3, 5]),  # during cross-validation, then during the refit
         (f"{FIT} epochs=4 stream=true optimizer=adam schedule=cosine", [2]),
         (f"{FIT} solver=gibbs epochs=8 chains=2 validation_fraction=0.2 refit=false", [6, 5]),
+        (f"{FIT} name=nfm dropout=0.3 batch_norm=true dense_optimizer=adamw l2=1 epochs=3", [2]),
         ("fit train.csv task=ranking loss=bpr rank=2 epochs=4", [2]),
     ],
 )
