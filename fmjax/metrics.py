@@ -51,6 +51,35 @@ def auc(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
     return float(np.sum(positive * (np.cumsum(negative) - negative / 2)) / pairs)
 
 
+def group_auc(scores: ArrayLike, y: ArrayLike, groups: ArrayLike, weight: Weight = None) -> float:
+    """The mean of each group's AUC, weighted by its rows. Zhou et al. (2018), section 6.3.
+
+    Args:
+        scores, y, weight: as for `auc`.
+        groups: [rows], such as each row's user. A group with only one class is left out.
+
+    Returns:
+        A number from 0 to 1, or NaN if no group has both classes.
+    """
+    s, y = _floats(scores, _positives(y))
+    if np.shape(groups) != s.shape:
+        raise InputError(f"groups of shape {np.shape(groups)} do not match {len(s)} scores")
+    group = np.unique(groups, return_inverse=True)[1]
+    order = np.lexsort((s, group))
+    s, y, group = s[order], y[order], group[order]
+    w = 1.0 if weight is None else np.asarray(weight, np.float64)[order]
+    ties = np.flatnonzero(np.append(True, (s[1:] != s[:-1]) | (group[1:] != group[:-1])))
+    positive, negative = (np.add.reduceat(w * share, ties) for share in (y, 1 - y))
+    group = group[ties]
+    positives, negatives = np.bincount(group, positive), np.bincount(group, negative)
+    below = np.cumsum(negative) - negative / 2 - (np.cumsum(negatives) - negatives)[group]
+    both = (positives > 0) & (negatives > 0)
+    if not both.any() or np.isnan(s).any():
+        return np.nan
+    each = np.bincount(group, positive * below)[both] / (positives * negatives)[both]
+    return _mean(each, (positives + negatives)[both])
+
+
 def multiclass_log_loss(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
     """Mean cross-entropy of [rows, classes] logits, for class numbers y."""
     s = np.asarray(scores, np.float64)
@@ -90,8 +119,13 @@ def _mean(values: np.ndarray, weight: Weight) -> float:
     return float(np.average(values, weights=None if weight is None else np.asarray(weight, float)))
 
 
-RANKING = ("ndcg", "recall", "precision", "map", "mrr")
-HIGHER_IS_BETTER = {"auc", "accuracy", *RANKING}  # `fmjax.register` adds to it
+RANKING = ("ndcg", "recall", "precision", "map", "mrr", "hit_rate")
+HIGHER_IS_BETTER = {"auc", "group_auc", "accuracy", "coverage", *RANKING}  # `register` adds to it
+
+
+def sign(name: str) -> int:
+    """−1 if a higher value of the metric is better, and else 1. The name may end in `@k`."""
+    return -1 if name.partition("@")[0] in HIGHER_IS_BETTER else 1
 
 
 def ranking(hits: ArrayLike, relevant: ArrayLike) -> dict[str, float]:
@@ -111,5 +145,6 @@ def ranking(hits: ArrayLike, relevant: ArrayLike) -> dict[str, float]:
         hits.mean(1),
         np.sum(hits * np.cumsum(hits, 1) / places, 1) / reachable,
         np.max(hits / places, 1),
+        hits.any(1),
     ]
     return {name: float(values.mean()) for name, values in zip(RANKING, each, strict=True)}

@@ -161,6 +161,7 @@ class Task:
         kind: "regression", "binary" or "multiclass".
         shift, scale: a regression's target is shift + scale · y.
         extra: the names of further metrics, with their settings in `metric_options`.
+        grouped: the rows come in groups, for the metric `group_auc`.
     """
 
     objective: Objective
@@ -170,31 +171,40 @@ class Task:
     scale: float = 1.0
     extra: tuple[str, ...] = ()
     metric_options: Mapping[str, Any] = field(default_factory=dict)
+    grouped: bool = False
 
     def __post_init__(self) -> None:
         if self.objective.task not in (None, self.kind):
             fitting = [o.name for o in OBJECTIVES.values() if o.task in (None, self.kind)]
             raise InputError(f"a {self.kind} task takes the loss {' or '.join(fitting)}")
+        if self.grouped and self.kind != "binary":
+            raise InputError(f"data.auc_group needs two classes, and the task is {self.kind}")
 
     @cached_property
     def metrics(self) -> dict[str, Metric]:
         """By name, of raw scores. The first is the loss, which early stopping watches."""
-        usual = TASK_METRICS[self.kind]
+        usual: dict[str, Any] = TASK_METRICS[self.kind]
+        usual = usual | ({"group_auc": _group_auc} if self.grouped else {})
         found: dict[str, Metric] = {} if self._is_default else {"loss": self._mean_loss}
         for name in dict.fromkeys([*(() if self.objective.bare else usual), *self.extra]):
             if name in usual or name in METRICS:
                 found[name] = partial(self._of_predictions, usual.get(name) or self._user(name))
+            elif name == "group_auc":
+                raise InputError("the metric group_auc needs data.auc_group, the groups' column")
             elif name not in found:
                 known = ", ".join([*found.keys() & {"loss"}, *usual, *METRICS])
                 raise InputError(f"a metric or monitor must be one of {known}, not {name!r}")
         return found
 
-    def evaluate(self, scores: np.ndarray, y: np.ndarray, weight: Any = None) -> dict[str, float]:
-        """Each metric in the target's units; NaN if it is undefined."""
+    def evaluate(
+        self, scores: np.ndarray, y: np.ndarray, weight: Any = None, groups: Any = None
+    ) -> dict[str, float]:
+        """Each metric in the target's units; NaN if it is undefined. The rest is a `Dataset`'s."""
         scores, y = add_offsets(scores, y)
         undefined = {"auc"} if self.kind == "binary" and y.min() == y.max() else set()
+        given = {"group_auc": (groups, weight)}
         return {
-            name: np.nan if name in undefined else float(metric(scores, y, weight))
+            name: np.nan if name in undefined else float(metric(scores, y, given.get(name, weight)))
             for name, metric in self.metrics.items()
         }
 
@@ -261,19 +271,31 @@ class Task:
         return metric(scores, y, weight)
 
     def _user(self, name: str) -> Metric:
-        metric, known = METRICS[name], keywords(METRICS[name], 2)
-        options = {key: value for key, value in self.metric_options.items() if key in known}
+        takes_weight = "weight" in keywords(METRICS[name], 2)
 
         def call(scores: np.ndarray, y: np.ndarray, weight: Any) -> float:
-            if "weight" not in known and weight is not None and np.ptp(weight):
+            if not takes_weight and weight is not None and np.ptp(weight):
                 raise InputError(f"the rows have weights, but the metric {name} takes no `weight`")
-            weighted = {"weight": weight} if "weight" in known else {}
-            try:
-                return float(metric(scores, y, **weighted, **options))
-            except Exception as error:  # it is the user's code, so it may raise anything
-                raise InputError(f"the metric {name} gave no number: {error!r}") from error
+            return call_metric(name, {**self.metric_options, "weight": weight}, scores, y)
 
         return call
+
+
+def _group_auc(scores: np.ndarray, y: np.ndarray, groups_and_weight: Any) -> float:
+    """Group 0 holds the rows whose group is missing, which do not count."""
+    groups, weight = groups_and_weight
+    if groups is None:
+        return np.nan
+    return metrics.group_auc(scores, y, groups, (groups != 0) * (1 if weight is None else weight))
+
+
+def call_metric(name: str, options: Mapping[str, Any], *arrays: np.ndarray) -> float:
+    """The value of a registered metric, which is given those of `options` that it names."""
+    known = keywords(METRICS[name], 2)
+    try:
+        return float(METRICS[name](*arrays, **{k: v for k, v in options.items() if k in known}))
+    except Exception as error:  # it is the user's code, so it may raise anything
+        raise InputError(f"the metric {name} gave no number: {error!r}") from error
 
 
 def add_offsets(scores: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import pickle
 import re
 import sys
 import traceback
@@ -18,11 +19,16 @@ from fmjax.models import registry
 from fmjax.models.interface import Model
 from fmjax.objectives import Objective
 
+_PREFIX = "fmjax_plugin_"  # of the names of their modules
 Kind = Literal["model", "loss", "metric"]
 _RESERVED = {
     "model": {*registry.BUILT_IN, "auto"},
     "loss": {*objectives.BUILT_IN, "bpr", "als"},
-    "metric": {"loss", *metrics.RANKING, *(m for t in objectives.TASK_METRICS.values() for m in t)},
+    "metric": {
+        "loss",
+        *metrics.HIGHER_IS_BETTER,
+        *(m for t in objectives.TASK_METRICS.values() for m in t),
+    },
 }
 
 
@@ -41,6 +47,8 @@ def register(
             parameters are its settings (`train.loss_options`).
             A metric of NumPy arrays, (scores, targets, weight=None, …) → a float, with settings
             in `train.metric_options`. It gets a regression's predictions, or a classifier's logits.
+            A ranking metric, (hits, relevant, …) → a float: whether each of the [queries, k] places
+            holds a relevant item, and how many such items each query has.
         kind: which of the three it is, where its parameters do not show that.
         higher_is_better: for a metric, which way early stopping and sweeps select.
 
@@ -68,7 +76,7 @@ def import_plugin(path: StrPath) -> None:
     """Run a Python file that calls `register`. Only `--plugin` does this, never a config."""
     file = Path(path)
     file.open("rb").close()  # for the usual error if it is missing
-    spec = importlib.util.spec_from_file_location(f"fmjax_plugin_{file.stem}", file)
+    spec = importlib.util.spec_from_file_location(_PREFIX + file.stem, file)
     if spec is None or spec.loader is None:
         raise InputError(f"{path}: a plugin is a .py file")
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
@@ -82,6 +90,31 @@ def import_plugin(path: StrPath) -> None:
         raise InputError(f"{path}:{line}: {type(error).__name__}: {error}") from None
 
 
+def pickled_with_registered(value: Any) -> bytes:
+    """A pickle for another process, with all that is registered here."""
+    import cloudpickle
+
+    for name in [name for name in sys.modules if name.startswith(_PREFIX)]:
+        cloudpickle.register_pickle_by_value(sys.modules[name])  # no other process can import it
+    models = {n: code for n, code in registry.MODELS.items() if n not in registry.BUILT_IN}
+    losses = {n: code for n, code in objectives.OBJECTIVES.items() if n not in objectives.BUILT_IN}
+    return cloudpickle.dumps((value, models, losses, objectives.METRICS, metrics.HIGHER_IS_BETTER))
+
+
+def unpickled_with_registered(content: bytes) -> Any:
+    """The value, once the rest is registered here too."""
+    value, *registered = pickle.loads(content)
+    tables: Any = (
+        registry.MODELS,
+        objectives.OBJECTIVES,
+        objectives.METRICS,
+        metrics.HIGHER_IS_BETTER,
+    )
+    for table, entries in zip(tables, registered, strict=True):
+        table.update(entries)
+    return value
+
+
 def _kind_of(code: Any) -> Kind:
     if isinstance(code, Model | Objective):
         return "model" if isinstance(code, Model) else "loss"
@@ -93,7 +126,7 @@ def _kind_of(code: Any) -> Kind:
         if not isinstance(None if required else code(), Model):
             raise InputError("a function of settings needs defaults, and must return a model")
         return "model"
-    if "weight" in parameters:
+    if "weight" in parameters or "hits" in parameters:
         return "metric"
     try:  # a metric sums up its rows, where a loss has a value for each
         return "loss" if np.ndim(code(np.array([0.3, 0.8]), np.array([0.0, 1.0]))) else "metric"

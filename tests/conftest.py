@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from fmjax import metrics, objectives
 from fmjax.cli import main
+from fmjax.models import registry
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile(
@@ -54,3 +56,13 @@ def command(capfd, tmp_path, monkeypatch):
         return run.err if fails else run.out
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def forget_registered_names():
+    tables = objectives.OBJECTIVES, objectives.METRICS, registry.MODELS, metrics.HIGHER_IS_BETTER
+    before = [table.copy() for table in tables]
+    yield
+    for table, content in zip(tables, before, strict=True):
+        table.clear()
+        table.update(content)

@@ -10,9 +10,6 @@ import pytest
 from sklearn import metrics
 
 import fmjax
-from fmjax import metrics as own_metrics
-from fmjax import objectives
-from fmjax.models import registry
 
 _rng = np.random.default_rng(0)
 X = pd.DataFrame({name: _rng.choice(list("abcd"), 6000) for name in ("user", "item")})
@@ -21,21 +18,6 @@ RATE = np.where(X.user < "c", 4.0, 1.0)
 COUNTS = _rng.poisson(RATE * np.exp(X.log_days))
 IDS = X[["user", "item"]]
 GAMMA = fmjax.make_loss(lambda s, y: s + y * jnp.exp(-s), link=jnp.exp, name="gamma")
-
-
-@pytest.fixture(autouse=True)
-def forget_registered_names():
-    tables = (
-        objectives.OBJECTIVES,
-        objectives.METRICS,
-        registry.MODELS,
-        own_metrics.HIGHER_IS_BETTER,
-    )
-    before = [table.copy() for table in tables]
-    yield
-    for table, content in zip(tables, before, strict=True):
-        table.clear()
-        table.update(content)
 
 
 @pytest.mark.parametrize(("loss", "power"), [("poisson", 1), ("tweedie", 1.5)])

@@ -8,6 +8,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_array, check_random_state
 
+from fmjax import user_code
 from fmjax.config import TABLES, Config, Reading, convert
 from fmjax.data.column_types import KINDS
 from fmjax.data.examples import Examples
@@ -61,8 +62,19 @@ class BaseFM(BaseEstimator):
         """An `Explanation`: each column's Shapley value in each row."""
         return self._fitted().explain(X, **options)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Models and optax transformations are closures, which the standard pickle refuses."""
+        state = dict(super().__getstate__())
+        code = {name: state.pop(name) for name in CODE if name in state}
+        return state | {"_code": user_code.dumps(code)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        code = user_code.loads(state.pop("_code")) if "_code" in state else {}
+        super().__setstate__(code | state)
+
     def _settings(self, update: bool = False) -> tuple[Config, UserCode]:
-        values = {name: _plain(value) for name, value in self.get_params(deep=False).items()}
+        values = {name: plain(value) for name, value in self.get_params(deep=False).items()}
         code = {n: values.pop(n) for n in CODE if not isinstance(values.get(n), str | None)}
         seed = values["random_state"]
         seed = seed if isinstance(seed, int) else int(check_random_state(seed).randint(2**31))
@@ -127,8 +139,8 @@ def sides_of(source: Source, frames: Any) -> list[Side]:
     return sides
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """NumPy's numbers and arrays as Python's, which a config takes."""
     if isinstance(value, list | range | set):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value

@@ -6,9 +6,10 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from fmjax.config import DataConfig, convert, with_keys
 from fmjax.data.interactions import interactions
 from fmjax.errors import InputError
-from fmjax.estimators.base import BaseFM, checked
+from fmjax.estimators.base import BaseFM, checked, plain
 from fmjax.estimators.parameters import with_parameters
 from fmjax.fitted.ranking_evaluation import evaluate_ranking
 from fmjax.training.method import choose_method
@@ -27,16 +28,20 @@ class FMRanker(BaseFM):
         side_tables: {key column: frame}. An item that is only there is scored from its features.
         label: a column; only the rows in which it is positive count.
         loss: "als", "softmax" (sampled) or "bpr". By default ALS, or with features softmax.
+            "hinge", or a loss of your own, is given (the item's score − a negative's, 1).
+        model: a name or a `Model`, whose score is linear in each feature's vector.
+        callback: called with an `Epoch` after each one.
     """
 
     user: Any = "user"
     item: Any = "item"
     _: KW_ONLY
     rank: int = 32
-    k: int = 10
+    k: Any = 10
     side_tables: Any = None
     weight: Any = None
     time: Any = None
+    callback: Any = None
     random_state: Any = 0
     verbose: bool = False
 
@@ -59,11 +64,33 @@ class FMRanker(BaseFM):
         """The score of each row's user, item and context."""
         return self._fitted().predict(X)
 
-    def evaluate(self, table: Any, k: int | None = None) -> dict[str, float]:
-        """NDCG, recall, precision, MAP and MRR at k, over the whole catalogue."""
+    def evaluate(
+        self,
+        table: Any,
+        k: Any = None,
+        *,
+        sampled_negatives: int | None = None,
+        repeats: bool | None = None,
+    ) -> dict[str, float]:
+        """NDCG, recall, precision, MAP, MRR, hit rate and coverage at k.
+
+        Args:
+            table: the interactions to find.
+            k: the length of the lists, or several lengths. Like the others, it is by default the
+                estimator's parameter of that name.
+            sampled_negatives: rank each item among so many others, and not the whole catalogue.
+            repeats: offer and count the items that a user had in training.
+
+        Returns:
+            Each metric by its name, which ends in `@k` if `k` is a list.
+        """
         model = self._fitted()
+        given = {"k": k, "sampled_negatives": sampled_negatives, "repeats": repeats}
+        given = {key: plain(getattr(self, key) if x is None else x) for key, x in given.items()}
+        data = convert(given, DataConfig)
+        config = with_keys(model.config, **{key: getattr(data, key) for key in given})
         examples = model.examples(model.source(table))
-        return evaluate_ranking(model.recommender(), examples, k or self.k)["metrics"]
+        return evaluate_ranking(model.recommender(), examples, config)["metrics"]
 
     def score(self, table: Any, y: None = None) -> float:
-        return self.evaluate(table)["ndcg"]
+        return next(iter(self.evaluate(table).values()))  # NDCG at the first k

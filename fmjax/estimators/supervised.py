@@ -9,12 +9,11 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from fmjax import user_code
 from fmjax.config import TABLES
 from fmjax.data.examples import Examples
 from fmjax.data.target import Target
 from fmjax.errors import InputError
-from fmjax.estimators.base import CODE, BaseFM, checked
+from fmjax.estimators.base import BaseFM, checked
 from fmjax.estimators.parameters import with_parameters
 from fmjax.files import StrPath
 from fmjax.fitted.loading import load
@@ -158,15 +157,8 @@ class _Estimator(BaseFM):
         tags.input_tags.sparse = tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
-    def __getstate__(self) -> dict[str, Any]:
-        """optax transformations are closures, which the standard pickle refuses."""
-        state = dict(super().__getstate__())
-        code = {name: state.pop(name) for name in CODE}
-        return state | {"_code": user_code.dumps(code)}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        super().__setstate__(user_code.loads(state.pop("_code")) | state)
+        super().__setstate__(state)
         model, loss = state.get("model_"), self.__dict__["loss"]
         if model and callable(loss) and model.config.train.loss == "custom" and not model.code.loss:
             model.code = model.code._replace(loss=loss).checked()  # release 0.2.0 kept it only here

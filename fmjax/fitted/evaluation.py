@@ -12,6 +12,10 @@ from fmjax.rows import Dataset
 
 BINS = 10
 SAMPLE = 2_000_000
+UNDEFINED = {
+    "auc": "the rows hold only one class",
+    "group_auc": "the rows lack the column data.auc_group, or no group holds both classes",
+}
 MEANS = {"loss", "log_loss", "accuracy", "rmse", "mae"}  # or the root of one
 
 
@@ -25,9 +29,9 @@ def measure(
     """
     best = best or task.best_constant(data.y, data.weight)
     constant = np.broadcast_to(np.reshape(best, scores.shape[1:]), scores.shape)
-    metrics, baseline = (task.evaluate(s, data.y, data.weight) for s in (scores, constant))
+    metrics, baseline = (task.evaluate(s, *data[1:]) for s in (scores, constant))
     undefined = {
-        name: "the rows hold only one class" if name == "auc" else "it gave NaN on these rows"
+        name: UNDEFINED.get(name, "it gave NaN on these rows")
         for name, value in metrics.items()
         if np.isnan(value)
     }
@@ -43,7 +47,7 @@ class Tally:
     """`measure` over parts, with `unseen` shares, in bounded memory.
 
     Past `SAMPLE` rows, AUC, the user's metrics and calibration come from a uniform sample. The
-    other metrics are means, and stay exact.
+    other metrics are means, and stay exact. Rows with groups are all kept.
     """
 
     def __init__(self, task: Task, best: list[float] | None) -> None:
@@ -53,14 +57,16 @@ class Tally:
         self._unseen = Counter[str]()
         self._rng = np.random.default_rng(0)
 
-    def add(self, scores: np.ndarray, y: np.ndarray, weight: Any, unseen: dict[str, int]) -> None:
-        arrays = [scores, y, np.ones(len(y), np.float32) if weight is None else weight]
+    def add(self, scores: np.ndarray, rows: Dataset, unseen: dict[str, int]) -> None:
+        _, y, weight, groups = rows
+        arrays = [scores, y, rows.weights, *([] if groups is None else [groups])]
         self._best = self._best or np.ravel(self._task.best_constant(y, weight)).tolist()
         self._parts.append((arrays[2].sum(dtype=float), self._measure(*arrays)))
         self._rows += len(y)
         self._unseen.update(unseen)
         self._kept.append(self._thinned(arrays, self._chance))
-        while len(self._parts) > 1 and sum(len(part[1]) for part in self._kept) > SAMPLE:
+        may_thin = len(self._parts) > 1 and groups is None
+        while may_thin and sum(len(part[1]) for part in self._kept) > SAMPLE:
             self._chance, self._kept = self._chance / 2, [self._thinned(p, 0.5) for p in self._kept]
 
     def result(self) -> dict[str, Any]:
@@ -77,8 +83,8 @@ class Tally:
         unseen = {name: count / self._rows for name, count in self._unseen.items()}
         return found | {"rows": self._rows, "unseen": unseen}
 
-    def _measure(self, scores: np.ndarray, y: np.ndarray, weight: np.ndarray) -> dict[str, Any]:
-        return measure(self._task, self._best, scores, Dataset(None, y, weight))
+    def _measure(self, scores: np.ndarray, *columns: np.ndarray) -> dict[str, Any]:
+        return measure(self._task, self._best, scores, Dataset(None, *columns))
 
     def _thinned(self, arrays: list[np.ndarray], chance: float) -> list[np.ndarray]:
         keep = self._rng.random(len(arrays[1])) < chance

@@ -13,7 +13,7 @@ from fmjax.errors import InputError
 from fmjax.executors import implicit
 from fmjax.fitted.record import Record
 from fmjax.links import sigmoid, softmax
-from fmjax.objectives import add_offsets
+from fmjax.objectives import add_offsets, find_objective
 
 
 class _Evidence(NamedTuple):
@@ -32,6 +32,8 @@ def fold_in(model: Any, examples: Examples) -> tuple[Record, dict[str, int]]:
     Known users are learnt anew only where their history is kept: by a ranker without context.
     """
     record = model.record
+    if model.config.model.name != "fm":
+        raise InputError("folding in needs a second-order FM (model.name = 'fm')")
     finder = model.recommender()
     ranks = model.target.task == "ranking"
     if (
@@ -133,13 +135,22 @@ def _by_descent(
 ) -> np.ndarray:
     from scipy.optimize import minimize
 
+    settings, of_pairs = model.config.train, None
+    if model.target.task == "ranking" and settings.loss not in (None, "softmax", "bpr"):
+        of_pairs = model.code.loss or find_objective(settings.loss)
+        of_pairs = of_pairs.with_options(settings.loss_options)
+
     def objective(theta: np.ndarray, mine: _Evidence) -> tuple[float, np.ndarray]:
         _, y, weight, own, others = mine
         b, p = items
         if model.target.task == "ranking":  # every item is a negative
             scores = b[None] + (others + theta[None, 1:]) @ p.T
             margins = scores - scores[np.arange(len(y)), y][:, None]
-            if model.config.train.loss == "bpr":
+            if of_pairs:
+                losses, dloss = of_pairs.losses_and_dloss(-margins.ravel(), np.ones(margins.size))
+                losses = losses.reshape(margins.shape).mean(1)
+                dloss = -dloss.reshape(margins.shape) / len(p)
+            elif settings.loss == "bpr":
                 losses, dloss = np.logaddexp(margins, 0).mean(1), sigmoid(margins) / len(p)
             else:
                 dloss = softmax(margins)

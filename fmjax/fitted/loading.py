@@ -36,7 +36,7 @@ def load(path: StrPath, model: Model | None = None, loss: Any = None) -> Fitted:
             )
         fitted = Fitted(record, code)
         _check_shapes(fitted)
-        if code.loss is not None:
+        if code.loss is not None and fitted.target.task != "ranking":
             _ = fitted.task  # which refuses other code than the model was trained with
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

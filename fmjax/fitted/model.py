@@ -12,8 +12,10 @@ import msgspec
 import numpy as np
 
 from fmjax import markup, objectives, user_code
+from fmjax.arrays import all_finite
 from fmjax.config import READING_KEYS, Config, DataConfig, convert
 from fmjax.data.examples import Examples, concatenate
+from fmjax.data.groups import auc_groups
 from fmjax.data.target import Target
 from fmjax.errors import InputError
 from fmjax.files import StrPath
@@ -27,12 +29,13 @@ from fmjax.fitted.record import Arrays, Record
 from fmjax.fitted.requests import RequestReader
 from fmjax.io.concatenate import join_sources
 from fmjax.io.sources import is_path
+from fmjax.io.table import Table
 from fmjax.models import registry
 from fmjax.models.fm import FM
 from fmjax.models.forms import Params
 from fmjax.models.interface import Model, Tree, stacked
 from fmjax.objectives import Objective, Task
-from fmjax.rows import Rows
+from fmjax.rows import Dataset, Rows
 from fmjax.user_code import UserCode
 
 
@@ -42,7 +45,6 @@ class Fitted(RequestReader):
     Wherever a method takes `X`, that may be a path, a frame, a dict, an array or a sparse matrix.
 
     Attributes:
-        params: the parameters, as NumPy arrays. A regression's are for the standardised target.
         model: the `Model` that scores with them.
         encoder: turns raw input into rows.
         target: the task, the classes, and the scaling of a regression.
@@ -59,9 +61,56 @@ class Fitted(RequestReader):
         self.model = with_outputs(model.current(), self.target)
         if record.posterior is not None:
             self.model = stacked(FM, record.posterior.noise.size)
-        self.params = from_arrays(record.params, self.model.tables)
+        self._params = from_arrays(record.params, self.model.tables)
+        self._shown: Tree = None
         self.unused_rows: dict[str, int] = {}
         self._recommenders: dict[Any, Recommender] = {}
+
+    @property
+    def params(self) -> Tree:
+        """Read-only NumPy arrays; a regression's are for the standardised target."""
+        if self._shown is None:
+            self._shown = jax.tree.map(_read_only, self._params)
+            self._shown_leaves = list(map(id, leaves := jax.tree.leaves(self._shown))), leaves
+        return self._shown
+
+    @params.setter
+    def params(self, params: Tree) -> None:
+        raise AttributeError("a fitted model does not change; with_params gives a new one")
+
+    def _check_unchanged(self) -> None:
+        """The arrays refuse writes, but a dict cannot refuse a new entry and still be a pytree."""
+        if (
+            self._shown is not None
+            and list(map(id, jax.tree.leaves(self._shown))) != self._shown_leaves[0]
+        ):
+            self._shown = None
+            raise InputError("params was changed in place, which has no effect; use with_params")
+
+    def with_params(self, params: Tree, *, target_units: bool = False) -> Fitted:
+        """A model with the same encoder and target, and other parameters.
+
+        Args:
+            params: a pytree like `self.params`. It is copied.
+            target_units: they are like `fm_params()`, for a target that is not standardised.
+
+        Returns:
+            A new `Fitted`. Its `explain` needs `background=`, as the training means are unknown.
+        """
+        if target_units:
+            if self.record.posterior or not isinstance(params, Params):
+                raise InputError("target_units is for the Params of one second-order FM")
+            (w0, w, v), scale = params, self.target.scale
+            params = Params((w0 - self.target.offset) / scale, w / scale, v / scale**0.5)
+        given = to_arrays(from_arrays(to_arrays(params), self.model.tables))
+        for name, old in self.record.params.items():
+            if given[name].shape != old.shape:
+                raise InputError(f"{name} has the shape {given[name].shape}, not {old.shape}")
+            given[name] = np.array(given[name], old.dtype)
+            if not all_finite(given[name]):
+                raise InputError(f"{name} is not all finite")
+        record = msgspec.structs.replace(self.record, params=given, background=None)
+        return Fitted(record, self.code, self.reading)
 
     @cached_property
     def task(self) -> Task:
@@ -75,16 +124,21 @@ class Fitted(RequestReader):
         task = task_of(self.config, self.target, objective)
         if task.objective.function is not _missing_loss:
             task.check_probe(self.record.loss_probe)
-        known = {*objectives.METRICS, *objectives.TASK_METRICS[task.kind]}
+        known = {"group_auc", *objectives.METRICS, *objectives.TASK_METRICS[task.kind]}
         return replace(task, extra=tuple(name for name in task.extra if name in known))
 
-    @cached_property
+    @property
     def predictor(self) -> predictors.Predictor:
+        self._check_unchanged()
+        return self._predictor
+
+    @cached_property
+    def _predictor(self) -> predictors.Predictor:
         if self.target.task == "ranking":
             return predictors.RankingPredictor(self.record, self.recommender)
         kind = predictors.NormalizedPredictor if self.record.normalized else predictors.Predictor
         kind = predictors.PosteriorPredictor if self.record.posterior else kind
-        return kind(self.record, self.model, self.params, lambda: self.task)
+        return kind(self.record, self.model, self._params, lambda: self.task)
 
     @property
     def classes_(self) -> np.ndarray:
@@ -150,14 +204,21 @@ class Fitted(RequestReader):
 
     def evaluate_parts(self, parts: Iterable[Examples]) -> dict[str, Any]:
         if self.target.task == "ranking":
-            return evaluate_ranking(
-                self.recommender(), concatenate(list(parts)), self.config.data.k
-            )
+            return evaluate_ranking(self.recommender(), concatenate(list(parts)), self.config)
         tally = Tally(self.task, self.record.baseline)
         for part in parts:
             x, unseen, _ = self.encoded(part.x, count=True)
-            tally.add(self.predictor.for_metrics(x), self.schema.targets(part), part.weight, unseen)
+            rows = Dataset(None, self.schema.targets(part), part.weight, self._auc_groups(part))
+            tally.add(self.predictor.for_metrics(x), rows, unseen)
         return tally.result()
+
+    def _auc_groups(self, part: Examples) -> np.ndarray | None:
+        """None if the rows lack that column, which they may if it is no feature."""
+        name, table = self.config.data.auc_group, part.x
+        if name is None or not isinstance(table, Table):
+            return None
+        table = table if str(name) in table else self.encoder.aligned(table)  # type: ignore[union-attr]
+        return auc_groups(table, name) if str(name) in table else None
 
     def recommend(self, users: Any, k: int = 10, **options: Any) -> Any:
         """The k best items for each user, as a frame.
@@ -174,6 +235,7 @@ class Fitted(RequestReader):
 
     def recommender(self, user: Any = None, item: Any = None) -> Recommender:
         """`user` and `item` name the columns, where training did not show them."""
+        self._check_unchanged()
         if (user, item) not in self._recommenders:
             self._recommenders[user, item] = Recommender(self, user, item)
         return self._recommenders[user, item]
@@ -213,7 +275,7 @@ class Fitted(RequestReader):
         """
         if self.config.model.name != "fm" or self.target.task == "multiclass":
             raise InputError("this needs a second-order FM (model.name = 'fm') with one output")
-        w0, w, v = self.params
+        w0, w, v = self._params
         scale = self.target.scale
         if self.record.posterior is not None:
             w0, w, v = w0.mean(), w.mean(1), v.reshape(len(v), -1) / len(w0) ** 0.5
@@ -241,6 +303,7 @@ class Fitted(RequestReader):
 
     def save(self, path: StrPath) -> None:
         """Write one file that holds everything, atomically."""
+        self._check_unchanged()
         storage.write(self.record, path)
 
     def describe(self) -> list[tuple[str, str]]:
@@ -270,6 +333,12 @@ def _unpickled(stored: bytes | Record, code: bytes, reading: Any = None) -> Fitt
     return Fitted(record, found if isinstance(found, UserCode) else UserCode(found), reading)
 
 
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = np.asarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
 def _missing_loss(score: Any, y: Any) -> Any:
     return objectives.find_objective(registry.CUSTOM)
 
@@ -285,6 +354,7 @@ def task_of(config: Config, target: Target, objective: Objective | None) -> Task
         target.scale,
         (*(settings.metrics or ()), *filter(None, [settings.monitor])),
         settings.metric_options or {},
+        config.data.auc_group is not None,
     )
 
 
@@ -299,7 +369,7 @@ def to_arrays(tree: Tree) -> Arrays:
 def from_arrays(arrays: Arrays, like: Tree) -> Tree:
     names = [_name(path) for path, _ in jax.tree.leaves_with_path(like)]
     if sorted(names) != sorted(arrays):
-        raise InputError(f"the saved arrays are {sorted(arrays)}, but {sorted(names)} are needed")
+        raise InputError(f"the arrays are {sorted(arrays)}, but {sorted(names)} are needed")
     return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in names])
 
 

@@ -1,4 +1,4 @@
-"""Exact top-k for a second-order FM."""
+"""Exact top-k for a second-order FM, or for any ranker."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ class Recommender(Towers):
         at = self._positions(catalogue, asked[self.item])
         if (at < 0).any():
             raise InputError(f"the item {to_frame(asked)[self.item][np.argmin(at)]} is unknown")
-        unit = self._item_side(catalogue)[:, :-1]
+        unit = self._item_factors()
         unit = unit / np.maximum(np.linalg.norm(unit, axis=1, keepdims=True), 1e-30)
         best, scores = self.search(unit[at], unit, k, (np.arange(len(at) + 1), at.astype(np.int32)))
         ids, real = np.asarray(self._catalogue_ids), best >= 0

@@ -1,9 +1,10 @@
-"""A second-order FM as two towers: its score splits into a(query) + b(item) + ⟨q, p⟩."""
+"""A second-order FM, or any ranker, as two towers: its score is a(query) + b(item) + ⟨q, p⟩."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
+import jax
 import msgspec
 import numpy as np
 
@@ -12,7 +13,10 @@ from fmjax.data.catalogue import id_parts, named_keys
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.sparse import Encoded
 from fmjax.errors import InputError
+from fmjax.executors.xla import xla_scores
 from fmjax.io.table import Column, Table
+from fmjax.models.interface import Model, map_marked
+from fmjax.models.sides import Sides
 from fmjax.rows import Rows
 
 
@@ -21,7 +25,8 @@ class Towers:
 
     def __init__(self, model: Any, user: Any = None, item: Any = None) -> None:
         self._model, encoder, known = model, model.encoder, model.record.catalogue
-        self._params = model.fm_params()
+        self._is_fm = model.config.model.name == "fm" or model.target.task != "ranking"
+        self._params = model.fm_params() if self._is_fm else model.params
         if not isinstance(encoder, TableEncoder):
             raise InputError("recommending needs a model trained on a table of users and items")
         inputs = Table(encoder.inputs, 0, lambda _: Column("", []), "the model")
@@ -69,10 +74,11 @@ class Towers:
             if name not in queries and name not in items:
                 raise InputError(f"the model uses the column {name}; give it as context")
         rows = self.query_rows(queries, items)
-        own, vectors = self.pooled(rows)
+        own, vectors = self.pooled(rows, Sides.query)
         if self._model.target.task == "ranking":
             vectors += self.stand_ins(rows)
-        return own + self._params.w0, np.column_stack([vectors, np.ones(len(own), np.float32)])
+        bias = self._params.w0 if self._is_fm else 0
+        return own + bias, np.column_stack([vectors, np.ones(len(own), np.float32)])
 
     def _item_side(self, items: Table) -> np.ndarray:
         """[p, b]."""
@@ -86,14 +92,38 @@ class Towers:
         own, vectors = self.pooled(self._encoder.only(self._columns_of(items))(items).x)
         return np.column_stack([vectors, own]).astype(np.float32)
 
-    def pooled(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's own score, and the sum of its vectors. A ranker has no pairs within a side."""
+    def pooled(self, rows: Rows, side: Any = Sides.item) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's own score, and its vector. A ranker has no pairs within a side.
+
+        An FM's vector is the sum of its features' on either side, which SciPy finds soonest.
+        """
         from scipy.sparse import csr_array
 
+        if not self._is_fm:
+            rows = replace(rows, fields=self._encoder.fields)
+            vectors = xla_scores(_as_model(self._sides, side), self._on_device, rows)
+            return np.zeros(len(rows), np.float32), vectors
         ids, w, v = narrowed(rows.ids.ravel(), self._params.w, self._params.v)
         starts = np.append(0, np.cumsum(rows.lengths))
         x = csr_array((rows.flat_values, ids, starts), (len(rows), len(w)))
         return (x @ w, x @ v) if self._model.target.task == "ranking" else pooled(x, w, v)
+
+    @cached_property
+    def item_fields(self) -> tuple[int, ...]:
+        return tuple(np.flatnonzero(self.of_item).tolist())
+
+    @property
+    def _sides(self) -> Sides:
+        return Sides(self._model.model, self.item_fields)
+
+    @cached_property
+    def _on_device(self) -> Any:
+        return jax.device_put(self._params)
+
+    def _item_factors(self) -> np.ndarray:
+        """The catalogue's vectors without the linear weights, which only tell of popularity."""
+        weights = 1 if self._is_fm else 1 + self._sides.weight_count(self._params)
+        return self._catalogue_side[:, :-weights]
 
     @cached_property
     def of_item(self) -> np.ndarray:
@@ -105,7 +135,8 @@ class Towers:
         x = 1 if rows.values is None else rows.values
         mask = self.of_item[self._encoder.fields[rows.ids]]
         (a, q), (b, p) = (
-            self.pooled(replace(rows, values=np.asarray(x * m, np.float32))) for m in (~mask, mask)
+            self.pooled(replace(rows, values=np.asarray(x * own, np.float32)), side)
+            for own, side in [(~mask, Sides.query), (mask, Sides.item)]
         )
         return (a + b + np.sum((q + self.stand_ins(rows)) * p, 1)).astype(np.float64)
 
@@ -127,7 +158,10 @@ class Towers:
         return id_parts(self._encoder)[self.user]
 
     def _columns_of(self, items: Table) -> list[str]:
-        return self._item_columns + [name for name in self.context if name in items]
+        described = [name for name in self.context if name in items]
+        if described and self._model.target.task == "ranking":
+            raise InputError(f"a ranker takes {described[0]} as context, and not from candidates")
+        return self._item_columns + described
 
     def user_ids(self, table: Table) -> np.ndarray:
         part = self._user_part
@@ -136,9 +170,18 @@ class Towers:
 
     @cached_property
     def _average_user(self) -> np.ndarray:
-        return self._params.v[self._encoder.fields == self._encoder.columns.index(self.user)].mean(
-            0
+        field = self._encoder.columns.index(self.user)
+        users = self._encoder.fields == field
+        if self._is_fm:
+            return self._params.v[users].mean(0)
+        mean = map_marked(
+            lambda t: t[users].mean(0, keepdims=True), self._sides.model.tables, self._params
         )
+        with_it, without = (
+            self._sides.query(mean, np.full(1, x, np.float32), np.full(1, field, np.int32))
+            for x in (1, 0)
+        )
+        return np.asarray(with_it - without)
 
     @cached_property
     def catalogue(self) -> Table:
@@ -150,3 +193,9 @@ class Towers:
         texts = levels.spread(np.array(levels.values, object)).tolist()
         finder = msgspec.structs.replace(self._part, levels=texts, rare=False)
         return finder.encode(Table([self.item], len(column), lambda _: column))[0]
+
+
+@lru_cache(maxsize=64)
+def _as_model(sides: Sides, side: Any) -> Model:
+    """A model whose score is a side's vector, so that it is batched and compiled like any other."""
+    return replace(sides.model, score=partial(side, sides))

@@ -1,29 +1,31 @@
 """The two ways to fit a ranker: gradient steps on sampled negatives, and ALS over all pairs."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from fmjax.arrays import aligned_copy
-from fmjax.config import TrainConfig
+from fmjax.config import Config
 from fmjax.data.catalogue import id_parts
 from fmjax.errors import InputError
 from fmjax.executors import implicit
 from fmjax.executors.choice import Trainer
 from fmjax.executors.ranking import RankingTrainer
 from fmjax.fitted.model import Fitted
+from fmjax.fitted.ranking_evaluation import full_metric_name, ranking_metric_names
 from fmjax.machine import available_cores
-from fmjax.metrics import RANKING
-from fmjax.models.fm import FM
+from fmjax.models.interface import map_marked
 from fmjax.rows import Dataset
-from fmjax.solvers.optimizers import OPTIMIZERS, named_optimizer
-from fmjax.solvers.ranking import RANKING_LOSSES, RankingSgd
+from fmjax.solvers.optimizers import OPTIMIZERS, configured_optimizer
+from fmjax.solvers.ranking import RANKING_LOSSES, RankingSgd, of_pairs
 from fmjax.solvers.sgd import State
 from fmjax.training.checkpoints import check_shapes
 from fmjax.training.defaults import default_batch_size
 from fmjax.training.driver import ModelLearner
-from fmjax.training.epochs import Plan, TrainState, prefixed
+from fmjax.training.epochs import Plan, TrainState, asks_to_stop, prefixed
 from fmjax.training.feeds import Batches, InMemory
 from fmjax.training.method import Method
 from fmjax.training.rank_problem import RankProblem
@@ -37,16 +39,14 @@ ALS_SWEEPS, ALS_STEPS = 15, 3
 
 
 class SampledFit(SgdLearner, ModelLearner):
-    """Sampled softmax or BPR. A refit runs the first epochs of the usual schedule."""
+    """Sampled softmax, or a loss of pairs. A refit runs the first epochs of the usual schedule."""
 
     def __init__(
         self, problem: RankProblem, method: Method, state: TrainState, epochs: int | None
     ) -> None:
         settings, self._problem = method.config.train, problem
-        if (name := settings.loss or "softmax") not in RANKING_LOSSES:
-            raise InputError(
-                f"ranking takes the loss als, {' or '.join(RANKING_LOSSES)}, not {name}"
-            )
+        name, model = "bpr" if method.objective else settings.loss or "softmax", problem.model
+        loss = of_pairs(method.objective.loss()) if method.objective else RANKING_LOSSES[name]
         params, finder = problem.initial_params(), problem.finder
         items, taken = finder.item_rows(), np.maximum(problem.taken, 0)
         popularity = np.bincount(taken, problem.weight, len(items))
@@ -56,30 +56,28 @@ class SampledFit(SgdLearner, ModelLearner):
             Dataset(queries, known.searchsorted(taken).astype(np.int32), problem.weight)
         )
         counts = feed.counts() + items.counts(popularity)
-        params.v[counts == 0] = 0
+        map_marked(lambda table: table.__setitem__(counts == 0, 0), model.tables, params)
 
         negatives, l2 = DEFAULTS[name]
         self._l2 = min(l2, feed.weight**0.5 / 25) if settings.l2 == "auto" else settings.l2
         planned = settings.epochs or int(np.clip(ROWS_TO_SEE // feed.rows, *EPOCHS))
         batch_size = min(settings.batch_size or default_batch_size(feed.rows), feed.rows)
         optimizer_name = "adagrad" if settings.optimizer == "auto" else settings.optimizer
-        optimizer = named_optimizer(
-            optimizer_name,
-            settings.learning_rate or RATE * OPTIMIZERS[optimizer_name][0],
-            schedule=settings.schedule or "linear",
-            steps=planned * -(-feed.rows // batch_size),
-            clip=settings.clip,
-            l1=settings.l1,
-        )
+        if (optimizer := method.code.optimizer) is None:
+            rate = settings.learning_rate or RATE * OPTIMIZERS[optimizer_name][0]
+            steps = planned * -(-feed.rows // batch_size)
+            optimizer = configured_optimizer(settings, model, optimizer_name, rate, "linear", steps)
         chances = popularity[known] ** (POPULARITY if name == "softmax" else 0)
-        self._negatives = items[known], chances, settings.negatives or negatives, name == "softmax"
+        offered = replace(items[known], fields=problem.encoder.fields)
+        self._negatives = offered, chances, settings.negatives or negatives, name == "softmax"
         super().__init__(
-            RankingSgd(optimizer, RANKING_LOSSES[name], FM, updates=settings.updates),
+            RankingSgd(optimizer, loss, model, "autodiff", settings.updates, finder.item_fields),
             feed,
-            _plan(settings, epochs or planned),
+            _plan(method.config, epochs or planned),
             Batches(batch_size, settings.shuffle, settings.seed, redraw=True),
             counts,
             lambda _: _validation_columns(problem, self.trainer.params),
+            None if epochs else method.code.callback,
         )
         self.begin(params, None, self._l2)
 
@@ -118,7 +116,8 @@ class ImplicitAlsFit(ModelLearner):
         self._solve_users = self._users.solver(self._p, self._q, by_item.weight, ALS_STEPS, threads)
         self._solve_items = by_item.solver(self._q, self._p, self._users.weight, ALS_STEPS, threads)
         self._best: np.ndarray | None = None
-        self.plan = _plan(settings, epochs or settings.epochs or ALS_SWEEPS)
+        self._callback = None if epochs else method.code.callback
+        self.plan = _plan(method.config, epochs or settings.epochs or ALS_SWEEPS)
 
     def steps(self, epoch: int, skip: int) -> Iterator[tuple[np.ndarray, float]]:
         if not skip:
@@ -132,6 +131,13 @@ class ImplicitAlsFit(ModelLearner):
         return {"epoch": epoch, "loss": loss} | _validation_columns(
             self._problem, lambda: self._params
         )
+
+    def after_epoch(self, state: TrainState) -> bool:
+        if self._callback is None:
+            return False
+        params = self._params._replace(v=self._params.v.copy())
+        epoch = SimpleNamespace(number=state.epoch, metrics=state.history[-1], params=params)
+        return asks_to_stop(self._callback(epoch))
 
     def snapshot(self) -> None:
         self._best = self._params.v.copy()
@@ -152,11 +158,15 @@ class ImplicitAlsFit(ModelLearner):
         return self._problem.fitted(self._params, "als", self._l2)
 
 
-def _plan(settings: TrainConfig, epochs: int) -> Plan:
-    if settings.monitor not in (None, *RANKING):
-        raise InputError(f"a ranker's monitor must be one of {', '.join(RANKING)}")
+def _plan(config: Config, epochs: int) -> Plan:
+    settings, known = config.train, ranking_metric_names(config)
+    named = [
+        full_metric_name(config, n) for n in (settings.monitor or "ndcg", *(settings.metrics or ()))
+    ]
+    if not set(named) <= set(known):
+        raise InputError(f"a ranker's metric or monitor must be one of {', '.join(known)}")
     patience = settings.patience if settings.early_stopping else None
-    return Plan(epochs, f"validation_{settings.monitor or 'ndcg'}", patience)
+    return Plan(epochs, f"validation_{named[0]}", patience)
 
 
 def _validation_columns(problem: RankProblem, params: Any) -> dict[str, float]:

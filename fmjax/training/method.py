@@ -2,19 +2,24 @@
 
 from typing import NamedTuple
 
+import jax
+
 from fmjax import objectives
 from fmjax.config import TABLE_OF, Config, changed, with_keys
 from fmjax.data.rules import RULES
 from fmjax.errors import InputError
 from fmjax.fitted.model import Fitted, task_of
 from fmjax.models import registry
+from fmjax.models.sides import check_ranks
 from fmjax.objectives import Objective
+from fmjax.solvers.optimizers import DENSE_KEYS, dense_marks
 from fmjax.training.solver_table import SOLVERS, Solver, choose_solver, takes
 from fmjax.user_code import UserCode
 
-_OF_NAMED_OPTIMIZERS = ("learning_rate", "schedule", "clip", "l1")
+_OF_NAMED_OPTIMIZERS = ("learning_rate", "schedule", "clip", "l1", "weight_decay", *DENSE_KEYS)
 # A classifier may change among these, as its scores keep their meaning.
 _LOSSES_OF_LOGITS = {"logistic", "hinge", "softmax", registry.CUSTOM}
+_RANKING_LOSSES, _LOSSES_OF_PAIRS = ("als", "softmax", "bpr"), ("hinge", "logistic", "focal")
 
 
 class Method(NamedTuple):
@@ -23,7 +28,7 @@ class Method(NamedTuple):
     Attributes:
         config: the settings, which name any code of the user's.
         code: that code, and any registered code that the config names.
-        objective: None for the default of the target's task, or for ranking.
+        objective: None for the default of the target's task, or for a ranking loss.
         start: the model to go on from.
         rules: those by which the schema is inferred; see `fmjax.data.rules`.
     """
@@ -57,14 +62,19 @@ def choose_method(
 ) -> Method:
     """Raise InputError, before any data is read, for what would fail or have no effect."""
     code = code.checked()
-    if code.given and not choose_solver(config, has_sides).takes_code:
-        name = "ranking" if config.data.task == "ranking" else config.train.solver
-        raise InputError(f"{name} fits only the model fm, and takes no {code.given[0]} of your own")
-    config = code.named_in(config)
-    solver = choose_solver(config, has_sides)
+    named = code.named_in(config)
+    if config.data.task == "ranking":
+        _check_ranking_model(named, code)
+    else:
+        _check_code(choose_solver(config), code, config.train.solver)
+    config, solver = named, choose_solver(named, has_sides)
+    _check_code(solver, code, "als")
     code = code.with_registered(config).settled()
     settings, objective = config.train, None
-    if settings.loss is not None and not solver.ranks:
+    if settings.loss is not None and not (solver.ranks and settings.loss in _RANKING_LOSSES):
+        if solver.ranks and not code.loss and settings.loss not in _LOSSES_OF_PAIRS:
+            names = ", ".join([*_RANKING_LOSSES, *_LOSSES_OF_PAIRS])
+            raise InputError(f"ranking takes the loss {names} or your own, not {settings.loss}")
         objective = code.loss or objectives.find_objective(settings.loss)
         objective = objective.with_options(settings.loss_options)
     elif settings.loss_options:
@@ -74,7 +84,7 @@ def choose_method(
     _check_metrics(config)
     inherited = changed(start.config) if start else {}  # release 0.2.0 stored idle keys
     given, reasons = changed(config), _reasons_to_refuse(config)
-    for key in [key for key in reasons if key in given and given[key] != inherited.get(key)]:
+    for key in [key for key in reasons if given.get(key) and given[key] != inherited.get(key)]:
         raise InputError(f"{TABLE_OF[key]}.{key} {reasons[key]}")
     if start is not None:
         _check_start(start, config, solver, objective)
@@ -87,6 +97,10 @@ def idle_settings(config: Config) -> set[str]:
     if model.name in registry.MODELS:
         own = registry.settings_of(model.name)
         idle |= {f"options.{key}" for key in model.options or () if key not in own}
+        if any(key in changed(config) for key in DENSE_KEYS):
+            options = {k: v for k, v in (model.options or {}).items() if k in own}
+            built = registry.build(with_keys(config, options=options).model)
+            idle |= set() if any(jax.tree.leaves(dense_marks(built))) else set(DENSE_KEYS)
     if train.loss in objectives.OBJECTIVES:
         own = objectives.keywords(objectives.OBJECTIVES[train.loss].function, 2)
         idle |= {f"loss_options.{key}" for key in train.loss_options or () if key not in own}
@@ -111,13 +125,34 @@ def _reasons_to_refuse(config: Config) -> dict[str, str]:
         reasons["patience"] = "does not apply without train.early_stopping"
     if train.optimizer != "ftrl":
         reasons["l1"] = "needs train.optimizer = 'ftrl'"
+    if train.optimizer != "adamw":
+        reasons["weight_decay"] = "needs train.optimizer = 'adamw'; see also dense_weight_decay"
     if train.optimizer == registry.CUSTOM:
         reasons |= dict.fromkeys(_OF_NAMED_OPTIMIZERS, "does not apply to an optimizer of your own")
     return reasons
 
 
+def _check_code(solver: Solver, code: UserCode, name: str) -> None:
+    for kind in [kind for kind in code.given if kind not in solver.takes_code]:
+        raise InputError(f"{name} fits only the model fm, and takes no {kind} of your own")
+
+
+def _check_ranking_model(config: Config, code: UserCode) -> None:
+    if (name := config.model.name) == "poly2":
+        raise InputError("poly2 cannot rank: its hashed pairs are no product of two vectors")
+    check_ranks(code.model or registry.build(config.model, on_host=True), name)
+
+
 def _check_metrics(config: Config) -> None:
-    named = {*(config.train.metrics or ()), config.train.monitor or ""} & objectives.METRICS.keys()
+    given = *(config.train.metrics or ()), config.train.monitor or ""
+    named = {name.partition("@")[0] for name in given} & objectives.METRICS.keys()
+    for name in named:
+        takes_hits = objectives.keywords(objectives.METRICS[name], 0)[:1] == ["hits"]
+        if takes_hits != (config.data.task == "ranking"):
+            raise InputError(
+                f"the metric {name} does not suit the task: a ranking metric, and only that, "
+                "takes (hits, relevant)"
+            )
     known = {key for name in named for key in objectives.keywords(objectives.METRICS[name], 2)}
     for key in set(config.train.metric_options or ()) - known:
         raise InputError(f"train.metric_options: no metric in use has the setting {key}")

@@ -12,6 +12,7 @@ from fmjax.data.crosses import default_buckets, with_crosses
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.encoding import Encoder, as_sparse
 from fmjax.data.examples import Examples
+from fmjax.data.groups import auc_groups
 from fmjax.data.relational import implicit_sides
 from fmjax.data.schema import Schema, infer_schema
 from fmjax.data.shards import Shards
@@ -130,7 +131,7 @@ class Problem:
     def fitted(self, method: Method, params: Any, **more: Any) -> Fitted:
         """The model with these parameters. `more` are further fields of its record."""
         method = method.with_keys(buckets=self.crosses) if self.crosses else method
-        baseline = self.task(method).best_constant(*self.train[1:])
+        baseline = self.task(method).best_constant(*self.train[1:3])
         record = Record(
             config=without_paths(method.config),
             encoder=self.encoder,
@@ -174,6 +175,10 @@ def prepare(
     schema = schema or _new_schema(train, method, sides, target, update)
     everything, unseen = schema.encode(train, method.solver.takes_blocks)
     given = None if validation is None else schema.encode(validation, method.solver.takes_blocks)[0]
+    if data.auc_group is not None:
+        everything = everything._replace(auc_groups=auc_groups(train.x, data.auc_group))
+        if given is not None and validation is not None:
+            given = given._replace(auc_groups=auc_groups(validation.x, data.auc_group))
     classes = everything.targets if schema.target.classes else None
     problem = Problem(
         *schema[:2],

@@ -26,8 +26,10 @@ from fmjax.io.table import Table
 from fmjax.machine import check_fits
 from fmjax.models import registry
 from fmjax.models.forms import Params
+from fmjax.models.interface import Model, Tree
 from fmjax.rows import Dataset
 from fmjax.training.method import Method
+from fmjax.user_code import UserCode
 
 SAMPLE_ROWS = 50_000
 
@@ -73,9 +75,13 @@ class RankProblem:
     def finder(self) -> Recommender:
         """For its catalogue and its encoding of queries and items. Its parameters are zeros."""
         shapes = (), self.encoder.features, (self.encoder.features, 1)
-        return self.fitted(
-            Params._make(np.zeros(shape, np.float32) for shape in shapes)
-        ).recommender()
+        plain = self._method.with_keys(name="fm", options=None)._replace(code=UserCode())
+        zeros = Params._make(np.zeros(shape, np.float32) for shape in shapes)
+        return self.using(plain).fitted(zeros).recommender()
+
+    @property
+    def model(self) -> Model:
+        return self._method.code.model or registry.build(self._method.config.model, on_host=True)
 
     @cached_property
     def taken(self) -> np.ndarray:
@@ -110,16 +116,15 @@ class RankProblem:
 
     def initial_params(self) -> Any:
         config = self._method.config
-        init, key = (
-            registry.build(config.model, on_host=True).init,
-            jax.random.key(config.train.seed),
-        )
-        params = init(key, self.encoder.features, 0, config.model.rank)
+        key, fields = jax.random.key(config.train.seed), len(self.encoder.columns)
+        params = self.model.init(key, self.encoder.features, fields, config.model.rank)
         return jax.tree.map(lambda leaf: np.require(leaf, requirements="W"), params)
 
-    def fitted(self, params: Params, optimizer: str = "none", l2: float = 0.0) -> Fitted:
+    def fitted(self, params: Tree, optimizer: str = "none", l2: float = 0.0) -> Fitted:
         """The model with these parameters. `fold_in` needs the method and the penalty."""
-        penalties = np.full((2, len(self.encoder.parts)), float(l2))
+        penalties = np.full(
+            (sum(jax.tree.leaves(self.model.tables)), len(self.encoder.parts)), float(l2)
+        )
         counts = np.zeros(self.encoder.features, np.float32)
         record = Record(
             config=without_paths(self._method.config),
@@ -130,7 +135,7 @@ class RankProblem:
             progress=Progress(optimizer, {}, counts, penalties, 0.0),
             catalogue=self._catalogue,
         )
-        return Fitted(record)
+        return Fitted(record, self._method.code)
 
 
 def _encoder(

@@ -5,12 +5,16 @@ from typing import Any, NamedTuple
 
 from fmjax.config import TABLE_OF, Config, changed
 from fmjax.errors import InputError
+from fmjax.user_code import UserCode
 
 SUPERVISED = ("auto", "binary", "multiclass", "regression")
-_TARGET = "target hash_buckets min_count metrics metric_options executor "
-_RANKING = "context user_features item_features label k loss l2 "
+_TARGET = "target hash_buckets min_count auc_group executor "
+_RANKING = "context user_features item_features label k sampled_negatives repeats loss l2 "
 _STOPPING = "early_stopping patience monitor "
-_STEPS = "optimizer learning_rate schedule clip l1 batch_size shuffle updates "
+_STEPS = (
+    "optimizer learning_rate schedule clip l1 weight_decay batch_size shuffle updates "
+    "dense_optimizer dense_learning_rate dense_weight_decay "
+)
 
 
 class Solver(NamedTuple):
@@ -20,7 +24,7 @@ class Solver(NamedTuple):
         learner: "module:class" of its `Learner`, imported when it is first needed.
         keys: the settings that it takes, beside those that no solver lists, which all take.
         tasks: the values of `data.task` that it takes.
-        takes_code: it trains with the user's own model, loss, optimiser or callback.
+        takes_code: which of the user's own model, loss, optimizer and callback it trains with.
         holds_out: it holds rows out for early stopping without being asked to.
         takes_blocks: side tables stay relational blocks.
         draws_unseen: it has a use for a feature that stands for unseen values.
@@ -29,7 +33,7 @@ class Solver(NamedTuple):
     learner: str
     keys: frozenset[str]
     tasks: tuple[str, ...] = SUPERVISED
-    takes_code: bool = False
+    takes_code: tuple[str, ...] = ()
     holds_out: bool = False
     takes_blocks: bool = False
     draws_unseen: bool = False
@@ -53,9 +57,9 @@ SOLVERS = {
         _keys(
             _TARGET + _STOPPING + _STEPS,
             "name options order hidden buckets loss loss_options offset l2 average gradient",
-            "devices shard_tables start stream",
+            "dropout batch_norm devices shard_tables start stream",
         ),
-        takes_code=True,
+        takes_code=UserCode._fields,
         holds_out=True,
     ),
     "gibbs": Solver(
@@ -73,17 +77,20 @@ SOLVERS = {
     ),
     "ranking by sampled negatives": Solver(
         "fmjax.training.fit_ranking:SampledFit",
-        _keys(_RANKING + _STOPPING + _STEPS, "negatives"),
+        _keys(_RANKING + _STOPPING + _STEPS, "negatives name options order loss_options"),
         ("ranking",),
+        takes_code=UserCode._fields,
     ),
     "ranking by ALS": Solver(
         "fmjax.training.fit_ranking:ImplicitAlsFit",
         _keys(_RANKING + _STOPPING) - {"context", "user_features", "item_features"},
         ("ranking",),
+        takes_code=("callback",),
     ),
 }
 # These only say what a solver that lacks the key does anyway. Stored configs name Adagrad.
 _HARMLESS = {"early_stopping": False, "stream": False, "average": False, "optimizer": "adagrad"}
+_HARMLESS |= {"dropout": 0, "batch_norm": False, "repeats": False}
 
 
 def takes(solver: Solver, key: str) -> bool:

@@ -111,6 +111,7 @@ def test_the_metrics_match_their_definitions():
     found = metrics.ranking([[0, 1, 0, 1], [0, 0, 0, 0]], [3, 1])
     ndcg = ndcg_score([[0, 1, 0, 1, 1]], [[5, 4, 3, 2, 1]], k=4)
     expected = {"ndcg": ndcg, "recall": 2 / 3, "precision": 1 / 2, "map": 1 / 3, "mrr": 1 / 2}
+    expected["hit_rate"] = 1
     assert found == pytest.approx({name: value / 2 for name, value in expected.items()})
 
 
