@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
         for argument in positional:
             sub.add_argument(argument, metavar=argument.upper())
-        if name not in ("compare", "import", "check-gradients"):
+        if name not in ("compare", "import"):
             text = "run this Python file first; it calls fmjax.register"
             sub.add_argument("--plugin", action="append", metavar="FILE", help=text)
         if overrides:
@@ -61,10 +61,16 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("sweep", "search a config's [sweep] table; run it again to resume", "config")
     add("--out", type=Path, metavar="DIR", help="its folder; runs/NAME-sweep by default")
+    add("--jobs", type=int, metavar="N", help="processes side by side; all cores on small data")
 
     add = command("compare", "tabulate runs and sweeps over their seeds", overrides=False)
     add("folders", nargs="+", type=Path, metavar="DIR", help="runs, sweeps, or folders of them")
-    add("--format", choices=["table", "csv", "latex"], help="by default, as the output's suffix")
+    add("--by", type=_names, metavar="KEY,…", help="each method's best setting, as by model.name")
+    add("--metric", help="that chooses it on validation rows, and that is tested")
+    add("--baseline", metavar="METHOD", help="add a paired test against this one")
+    add("--columns", type=_names, metavar="NAME,…", help="such as test_auc,p,parameters,seconds")
+    formats = ["table", "csv", "latex", "markdown"]
+    add("--format", choices=formats, help="by default, as the output's suffix")
     writes_table(add)
 
     add = command("predict", "write a result for each row of a file", "model", "data")
@@ -99,9 +105,8 @@ def _parser() -> argparse.ArgumentParser:
     add = command("evaluate", "metrics, calibration and unseen values on a file", "model", "data")
     add("--json", action="store_true", help="print JSON")
 
-    add = command(
-        "check-gradients", "compare hand, autodiff and numeric gradients", overrides=False
-    )
+    add = command("check-gradients", "compare hand, autodiff and numeric gradients")
+    add("--model", metavar="NAME", help="a built-in or registered one; else the forms of the FM")
     add("--seed", type=int, default=0)
 
     add = command("import", "convert a libFM, xLearn or torchfm model", "file", overrides=False)
@@ -119,6 +124,10 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", type=Path, required=True, metavar="FILE")
     add("--overwrite", action="store_true")
     return parser
+
+
+def _names(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",")]
 
 
 def _integers(text: str) -> list[int]:

@@ -26,7 +26,8 @@ from fmjax.io.overlap import check_outputs
 from fmjax.io.sources import without_empty_rows
 from fmjax.io.table import Source, Table
 from fmjax.io.writers import output_file, output_format, table_writer, write_frame, write_table
-from fmjax.markup import format_table, printable
+from fmjax.markup import printable
+from fmjax.models import registry
 from fmjax.xla_cache import enable_xla_cache
 
 
@@ -59,22 +60,21 @@ def fit_command(args: Namespace) -> None:
 
 def sweep_command(args: Namespace) -> None:
     out = args.out or folders.RUNS / f"{Path(args.config).stem}-sweep"
-    fmjax.sweep(args.config, out=out, verbose=True, **_overrides(args, args.config))
+    fmjax.sweep(args.config, out=out, verbose=True, jobs=args.jobs, **_overrides(args, args.config))
 
 
 def compare_command(args: Namespace) -> None:
-    from fmjax.experiment.comparing import read_records, summarise, to_latex
+    from fmjax.experiment.comparing import as_text, tabulate
 
     check_outputs([args.output], stored=args.folders)
-    summary = summarise(read_records(args.folders))
+    summary = tabulate(args.folders, args.by, args.metric, args.baseline, args.columns)
     style = args.format
     if style is None and args.output:
-        style = "latex" if args.output.suffix == ".tex" else "csv"
+        style = {".tex": "latex", ".md": "markdown"}.get(args.output.suffix, "csv")
     if style == "csv":
         return write_table(summary.columns(), args.output)
-    text = to_latex(summary) if style == "latex" else format_table(summary.cells()) + "\n"
     with output_file(args.output) as file:
-        file.write(text.encode())
+        file.write(as_text(summary, style or "table").encode())
 
 
 def _run(args: Namespace, config: Any, name: str) -> None:
@@ -260,8 +260,16 @@ def _check_new(outputs: list[Path | None], overwrite: bool, model: str) -> None:
 
 
 def check_gradients_command(args: Namespace) -> int:
+    overrides = _overrides(args, {})
+    if any(not args.model or not key.startswith("model.") for key in overrides):
+        raise InputError("check-gradients takes only keys of [model], beside --model")
+    model = args.model and registry.build(
+        load_config({"model": {"name": args.model}}, overrides).model
+    )
+    if model and model.grad is None:
+        printing.note(f"{args.model} has no hand gradient, so only autodiff is checked")
     try:
-        fmjax.check_gradients(seed=abs(args.seed))
+        fmjax.check_gradients(model, seed=abs(args.seed))
     except fmjax.GradientError as error:
         printing.note(str(error))
         return 1

@@ -1,4 +1,4 @@
-"""Values as text for people: in a terminal, in HTML and in LaTeX. Users' text stays text."""
+"""Values as text for people: in a terminal, HTML, LaTeX and Markdown. Users' text stays text."""
 
 import html
 import re
@@ -7,6 +7,10 @@ from typing import Any
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"±": r"$\pm$", "<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}"}
+
+
+class Bold(str):
+    """Text that LaTeX and Markdown tables emphasise."""
 
 
 def printable(value: Any) -> str:
@@ -32,6 +36,30 @@ def latex(value: Any) -> str:
     return re.sub(
         r"[\\~^±<>\[\]&%$#_{}]", lambda m: _LATEX.get(m[0], "\\" + m[0]), printable(value)
     )
+
+
+def latex_table(rows: Sequence[Sequence[Any]], left: int) -> str:
+    """A tabular for the booktabs package, whose first `left` columns are aligned to the left."""
+
+    def cell(value: Any) -> str:
+        return rf"\textbf{{{latex(value)}}}" if isinstance(value, Bold) else latex(value)
+
+    head, *body = (" & ".join(map(cell, row)) + r" \\" for row in rows)
+    columns = ("l" * left).ljust(len(rows[0]), "r")
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def markdown_table(rows: Sequence[Sequence[Any]], left: int) -> str:
+    """As `latex_table`. An underscore within a word is no markup, so it stays as it is."""
+
+    def cell(value: Any) -> str:
+        text = re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(value))
+        return f"**{text}**" if isinstance(value, Bold) else text
+
+    head, *body = (f"| {' | '.join(map(cell, row))} |" for row in rows)
+    rule = "|---" * left + "|--:" * (len(rows[0]) - left) + "|"
+    return "\n".join([head, rule, *body, ""])
 
 
 def format_table(rows: Iterable[Sequence[Any]]) -> str:

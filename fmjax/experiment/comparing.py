@@ -1,22 +1,21 @@
 """Tabulate runs: those that differ only in their seeds or fold, and not in code, make one row."""
 
-import json
-import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fmjax import markup
 from fmjax.errors import InputError
-from fmjax.experiment.settings import plain
-from fmjax.files import StrPath
+from fmjax.experiment.records import Trial, differing_keys, read_records, trials_of
+from fmjax.experiment.results import Results, best_of_each
 
-Record = dict[str, Any]  # name, config, and either metrics or error
-SEEDS = ("train.seed", "data.split_seed")
-TRIALS = "trials"  # the folder of a sweep's records
+TEXT_FORMATS = {
+    "table": lambda rows, left: markup.format_table(rows) + "\n",
+    "latex": markup.latex_table,
+    "markdown": markup.markdown_table,
+}
 
 
 @dataclass(frozen=True)
@@ -45,94 +44,60 @@ class Summary:
         return [[*names, *(metric.replace("_", " ", 1) for metric in self.metrics)], *body]
 
 
-def compare(*runs: Any) -> Any:
-    """A pandas frame with n, failures, and each metric's mean and sample standard deviation.
+def compare(
+    *runs: Any,
+    by: str | Sequence[str] | None = None,
+    metric: str | None = None,
+    baseline: str | None = None,
+    columns: Sequence[str] | None = None,
+    format: str | None = None,
+) -> Any:
+    """Tabulate every setting over its seeds or, given any of the next four, each method's best.
 
     Args:
         runs: `Run` and `Sweep` objects, their folders, folders of those, or lists of any of them.
+        by: the key or keys of the config that make a method; `model.name` by default.
+        metric: what chooses a method's setting on validation rows, and what the paired test is of.
+            By default it is the runs' `monitor`, or else their first metric.
+        baseline: the method that the others are tested against.
+        columns: in their order: metrics such as `test_auc`, keys of the config, `setting`, `n`,
+            `p`, `parameters` and `seconds`.
+        format: "latex", "markdown" or "table", for text with each metric's best value in bold.
+
+    Returns:
+        A pandas frame, or text in that format. A metric has its mean, and its standard deviation
+        over a setting's runs, or half the width of a method's 95% confidence interval.
     """
     import pandas as pd
 
-    return pd.DataFrame(summarise(read_records(runs)).columns())
+    table = tabulate(runs, by, metric, baseline, columns)
+    return pd.DataFrame(table.columns()) if format is None else as_text(table, format)
 
 
-def read_records(sources: Iterable[Any]) -> list[Record]:
-    records: list[Record] = []
-    seen: set[Path] = set()
-    for source in sources:
-        if isinstance(source, list | tuple):
-            records += read_records(source)
-        elif hasattr(source, "records"):
-            records += source.records
-        elif hasattr(source, "metrics"):
-            name = source.folder.name if source.folder else source.config.model.name
-            records.append(
-                {"name": name, "config": plain(source.config), "metrics": source.metrics}
-            )
-        else:
-            found = list(_in_folder(source))
-            if not found:
-                raise InputError(f"{source} holds no run and no sweep")
-            records += [record for path, record in found if path.resolve() not in seen]
-            seen |= {path.resolve() for path, _ in found}
-    return records
+def tabulate(
+    runs: Sequence[Any], by: Any, metric: Any, baseline: Any, columns: Any
+) -> Summary | Results:
+    records = read_records(runs)
+    if not (by or metric or baseline or columns):
+        return summarise(trials_of(records))
+    by, columns = ([names] if isinstance(names, str) else names for names in (by, columns))
+    return best_of_each(records, by or ["model.name"], metric, baseline, columns)
 
 
-def summarise(records: list[Record]) -> Summary:
-    groups: dict[str, tuple[dict[str, Any], list[Record]]] = {}
-    for record in records:
-        settings = {
-            f"{table}.{key}": value if isinstance(value, int | float | str) else json.dumps(value)
-            for table, values in record["config"].items()
-            for key, value in values.items()
-            if f"{table}.{key}" not in SEEDS
-        }
-        code = record.get("code") or record.get("metrics", {}).get("code", {})
-        settings |= {f"code.{kind}": label for kind, label in code.items()}
-        groups.setdefault(json.dumps(settings, sort_keys=True), (settings, []))[1].append(record)
-    every = dict.fromkeys(key for settings, _ in groups.values() for key in settings)
-    keys = [key for key in every if len({s.get(key) for s, _ in groups.values()}) > 1]
-    rows, metrics = [], dict[str, None]()
-    for settings, members in groups.values():
-        done = [record["metrics"] for record in members if "metrics" in record]
-        row = {"name": members[0]["name"], "n": len(done), "failures": len(members) - len(done)}
-        for split in ("validation", "test"):
-            for name in dict.fromkeys(name for found in done for name in found.get(split, ())):
-                values = np.array([found.get(split, {}).get(name) for found in done], float)
-                values = values[~np.isnan(values)]
-                metrics[label := f"{split}_{name}"] = None
-                row[label + "_mean"] = float(values.mean()) if len(values) else np.nan
-                row[label + "_std"] = float(values.std(ddof=1)) if len(values) > 1 else np.nan
-        rows.append(row | {key: settings.get(key) for key in keys})
+def as_text(table: Summary | Results, format: str) -> str:
+    if format not in TEXT_FORMATS:
+        raise InputError(f"format must be one of {', '.join(TEXT_FORMATS)}, not {format!r}")
+    return TEXT_FORMATS[format](table.cells(), len(table.keys) + isinstance(table, Summary))
+
+
+def summarise(trials: list[Trial]) -> Summary:
+    keys, rows, metrics = differing_keys(trials), [], dict[str, None]()
+    for trial in trials:
+        row = {"name": trial.records[0]["name"], "n": len(trial.done)}
+        row["failures"] = len(trial.records) - len(trial.done)
+        for name in trial.metric_names():
+            values, metrics[name] = [value for _, value in trial.each(name)], None
+            row[name + "_mean"] = float(np.mean(values)) if values else np.nan
+            row[name + "_std"] = float(np.std(values, ddof=1)) if len(values) > 1 else np.nan
+        rows.append(row | {key: trial.settings.get(key) for key in keys})
     return Summary(keys, list(metrics), rows)
-
-
-def to_latex(summary: Summary) -> str:
-    """A tabular, for the booktabs package."""
-    head, *body = (" & ".join(map(markup.latex, row)) + r" \\" for row in summary.cells())
-    columns = "l" * (1 + len(summary.keys)) + "r" * (2 + len(summary.metrics))
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
-
-
-def read_record(path: Path) -> Record:
-    """From a sweep's trial, or from the `metrics.json` of a run."""
-    try:
-        record = json.loads(path.read_text("utf-8"))
-        if path.name == "metrics.json":
-            config = tomllib.loads(path.with_name("config.toml").read_text("utf-8"))
-            record = {"name": path.resolve().parent.name, "config": config, "metrics": record}
-        summarise([record])
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged: {error}") from None
-    return record
-
-
-def _in_folder(name: StrPath) -> Iterator[tuple[Path, Record]]:
-    folder = Path(name)
-    paths = [*folder.glob("metrics.json"), *sorted(folder.glob(f"{TRIALS}/[!.]*.json"))]
-    yield from ((path, read_record(path)) for path in paths)
-    if not paths:
-        for child in sorted(folder.iterdir()):
-            if child.is_dir() and not child.is_symlink() and not child.name.startswith("."):
-                yield from _in_folder(child)

@@ -13,12 +13,16 @@ import numpy as np
 import optax
 
 import fmjax
+from fmjax import objectives
 from fmjax.config import Config
-from fmjax.experiment import report
 from fmjax.experiment.inputs import Inputs, read_inputs
+from fmjax.experiment.settings import flattened, plain
 from fmjax.experiment.streaming import stream_problem, streams
 from fmjax.fitted.evaluation import Tally
 from fmjax.fitted.model import Fitted
+from fmjax.fitted.shuffling import sample_of
+from fmjax.metrics import sign
+from fmjax.models.layers import without_moments
 from fmjax.rows import Dataset
 from fmjax.training.checkpoints import Checkpoints
 from fmjax.training.driver import fit
@@ -31,13 +35,15 @@ SPLITS = ("train", "validation", "test")
 
 @dataclass(frozen=True)
 class Run:
-    """
+    """What `fmjax.run` returns.
+
     Attributes:
         config: the settings, with every default filled in.
         model: the fitted model.
         metrics: what `metrics.json` holds.
         history: a row for each epoch.
         folder: where it was written, if it was.
+        sample: a few encoded training rows, on which the report looks at the model.
     """
 
     config: Config
@@ -45,12 +51,20 @@ class Run:
     metrics: dict[str, Any]
     history: list[dict[str, float]]
     folder: Path | None = None
+    sample: Any = None
+
+    @property
+    def flat_config(self) -> dict[str, Any]:
+        """The config as `{"model.rank": 16, …}`, as experiment trackers take it."""
+        return flattened(plain(self.config))
 
     def __repr__(self) -> str:
         figures = {split: self.metrics[split] for split in SPLITS if split in self.metrics}
         return f"<fmjax run of {self.model!r}: {figures}>"
 
     def _repr_html_(self) -> str:
+        from fmjax.experiment import report  # which imports matplotlib
+
         return report.run_body(self)
 
 
@@ -88,8 +102,8 @@ def job_of(inputs: Inputs, method: Method) -> Job:
 
 def _tallied(model: Fitted, parts: Iterable[Dataset]) -> dict[str, Any]:
     tally = Tally(model.task, model.record.baseline)
-    for x, y, weight in parts:
-        tally.add(model.predictor.for_metrics(x), y, weight, {})
+    for part in parts:
+        tally.add(model.predictor.for_metrics(part.x), part, {})
     return tally.result()
 
 
@@ -120,8 +134,10 @@ def solve(
         "rows": {s: result["rows"] for s, result in results.items()} | {"train": problem.rows},
         "unmatched": problem.unmatched,
         "code": method.code.fingerprints(config),
+        "higher_is_better": [name for name in objectives.METRICS if sign(name) < 0],
         "task": model.target.task,
         "features": model.encoder.features,
+        "parameters": _parameter_count(model),
         "epochs": len(found.history),
         "best_epoch": found.best_epoch,
         "refitted": found.refitted,
@@ -134,6 +150,12 @@ def solve(
         "versions": {m.__name__: m.__version__ for m in (fmjax, jax, optax, np)}
         | {"python": platform.python_version()},
     }
-    return Run(
-        msgspec.structs.replace(config, model=model.config.model), model, metrics, found.history
-    )
+    config = msgspec.structs.replace(config, model=model.config.model)
+    return Run(config, model, metrics, found.history, sample=sample_of(problem.sample(model)))
+
+
+def _parameter_count(model: Fitted) -> int:
+    """Of those that are learnt; for a Bayesian model, of one draw."""
+    learnt = jax.tree.leaves(without_moments(model.params, lambda _: None))
+    posterior = model.record.posterior
+    return sum(array.size for array in learnt) // (posterior.noise.size if posterior else 1)

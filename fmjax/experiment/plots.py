@@ -1,74 +1,82 @@
-"""Line charts as SVG text. Importing matplotlib would take a quarter of a small run's time."""
+"""The figures of a report, drawn by matplotlib as SVG text."""
 
-from collections.abc import Mapping, Sequence
-from html import escape
-from pathlib import Path
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
+import matplotlib
 import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-WIDTH, HEIGHT, LEFT, TOP, RIGHT, BOTTOM = 340, 240, 62, 30, 14, 38
-LEGEND = 50
-COLOURS = ["#1f6fb2", "#d9661f", "#2a8f5a", "#8a55b0", "#b23b4e", "#6b6b6b"]
+from fmjax.fitted.drawing import PLAIN_TEXT, draw_bars, draw_heat_map, shortened
+from fmjax.fitted.shuffling import Effects
+
+Panel = Callable[[Any], None]  # draws on the axes that it is given
 Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]
+STYLE = PLAIN_TEXT | {
+    "svg.fonttype": "none",  # text stays text
+    "svg.hashsalt": "fmjax",  # the same figure gives the same file
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans", "Arial"],
+    "axes.titlesize": 10,
+    "axes.titley": 1.0,  # finding room for a title would take a fifth of the time
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+}
 
 
-def chart(title: str, x_label: str, series: Series, mark: float | None = None) -> str:
-    """One panel, as an SVG group. `mark` is an x to draw a dashed line at."""
-    points = {
-        name: (p := np.array([x, y], float))[:, np.isfinite(p).all(0)]
-        for name, (x, y) in series.items()
-    }
-    everything = np.concatenate([np.zeros((2, 0)), *points.values()], 1)
-    parts = [_text(LEFT, TOP - 12, title, "start", 'font-weight="bold"')]
-    if not everything.size:
-        return f"<g>{parts[0]}</g>"
-    legend = 1 < len(points) <= len(COLOURS)
-    right = WIDTH - RIGHT - LEGEND * legend
-    x_ticks, to_x = _axis(everything[0], LEFT, right)
-    y_ticks, to_y = _axis(everything[1], HEIGHT - BOTTOM, TOP)
-    for tick in y_ticks:
-        parts.append(f'<path d="M{LEFT} {to_y(tick):.1f}H{right}" stroke="#e3e3e3"/>')
-        parts.append(_text(LEFT - 6, to_y(tick) + 4, f"{tick:.6g}", "end"))
-    for tick in x_ticks:
-        if tick % 1 == 0 or (everything[0] % 1).any():
-            parts.append(_text(to_x(tick), HEIGHT - BOTTOM + 16, f"{tick:.6g}"))
-    parts.append(_text((LEFT + right) / 2, HEIGHT - 6, x_label))
+def svg(
+    panels: Sequence[Panel],
+    across: int = 3,
+    size: tuple[float, float] = (2.5, 1.6),
+    margins: tuple[float, float, float, float] = (0.75, 0.55, 0.35, 0.4),
+) -> str:
+    """Panels in a grid. The margins are fixed, as matplotlib's layouts draw everything twice.
+
+    Args:
+        size: of a panel's axes, in inches.
+        margins: to its left, below, to its right and above.
+    """
+    if not panels:
+        return ""
+    cell = np.add(size, margins[:2]) + margins[2:]
+    rows = -(-len(panels) // across)
+    whole, text = cell * [min(len(panels), across), rows], io.StringIO()
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has other fonts
+        figure = Figure(tuple(whole))
+        for i, panel in enumerate(panels):
+            corner = cell * [i % across, rows - 1 - i // across] + margins[:2]
+            panel(figure.add_axes((*corner / whole, *size / whole)))
+        unsigned = dict.fromkeys(["Date", "Creator", "Type", "Format"])
+        figure.savefig(text, format="svg", metadata=unsigned)
+    return "<svg" + text.getvalue().partition("<svg")[2]
+
+
+def lines(title: str, x_label: str, series: Series, mark: float | None, axes: Any) -> None:
+    """`mark` is an x to draw a dashed line at. A legend stands to the right of the axes."""
+    for name, (x, y) in series.items():
+        axes.plot(x, y, "o" if len(x) == 1 else "-", label=name)
     if mark is not None:
-        line = f"M{to_x(mark):.1f} {TOP}V{HEIGHT - BOTTOM}"
-        parts.append(f'<path d="{line}" stroke="#999" stroke-dasharray="4 3"/>')
-    for i, (name, (x, y)) in enumerate(points.items()):
-        colour = COLOURS[i % len(COLOURS)]
-        path = " ".join(f"{to_x(a):.1f},{to_y(b):.1f}" for a, b in zip(x, y, strict=True))
-        width = 6 if len(x) == 1 else 1.8
-        style = f'fill="none" stroke="{colour}" stroke-width="{width}" stroke-linecap="round"'
-        parts.append(f'<polyline points="{path} {path.rpartition(" ")[2]}" {style}/>')
-        if legend:
-            parts.append(_text(right + 6, TOP + 12 + 13 * i, name, "start", f'fill="{colour}"'))
-    return f"<g>{''.join(parts)}</g>"
+        axes.axvline(mark, color="grey", linestyle="--", linewidth=0.8)
+    if 1 < len(series) <= 6:
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handlelength=1)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=x_label == "epoch", min_n_ticks=1))
+    _label(axes, title, x_label)
 
 
-def figure(charts: Sequence[str], across: int = 2) -> str:
-    """Panels in a grid, as a whole SVG image."""
-    width = min(len(charts), across) * WIDTH
-    height = -(-len(charts) // across) * HEIGHT
-    placed = (
-        f'<g transform="translate({i % across * WIDTH} {i // across * HEIGHT})">{panel}</g>'
-        for i, panel in enumerate(charts)
-    )
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="11" fill="#222">'
-        f'<rect width="{width}" height="{height}" fill="#fff"/>{"".join(placed)}</svg>'
-    )
-
-
-def curves(history: list[dict[str, float]], best_epoch: int) -> list[str]:
+def curves(history: list[dict[str, float]], best_epoch: int) -> str:
     """A panel for each figure of the history, with a line for each chain."""
     chains: dict[str, list[dict[str, float]]] = {}
     for row in history:
         chains.setdefault(f"chain {row.get('chain', 0)}", []).append(row)
-    return [
-        chart(
+    panels = [
+        partial(
+            lines,
             "training loss" if key == "loss" else key.replace("_", " "),
             "epoch",
             {n: ([r["epoch"] for r in rows], [r[key] for r in rows]) for n, rows in chains.items()},
@@ -77,23 +85,46 @@ def curves(history: list[dict[str, float]], best_epoch: int) -> list[str]:
         for key in history[0]
         if key not in ("chain", "epoch", "seconds")
     ]
+    return with_legends(panels) if len(chains) > 1 else svg(panels)
 
 
-def draw_curves(history: list[dict[str, float]], best_epoch: int, path: Path) -> None:
-    path.write_text(figure(curves(history, best_epoch)), "utf-8")
+def with_legends(panels: Sequence[Panel]) -> str:
+    return svg(panels, 2, margins=(0.75, 0.55, 1.2, 0.4))
 
 
-def _axis(values: np.ndarray, start: float, end: float) -> tuple[np.ndarray, "np.poly1d"]:
-    """(round ticks, the map from a value to a position)."""
-    low, high = values.min(), values.max()
-    margin = (high - low) * 0.04 if high - low > 1e-9 * abs(high) else abs(high) * 0.05 or 1
-    low, high = low - margin, high + margin
-    unit = 10 ** np.floor(np.log10((high - low) / 5))
-    step = next(unit * m for m in (1, 2, 5, 10) if (high - low) / (unit * m) <= 6)
-    ticks = np.arange(np.ceil(low / step), np.floor(high / step) + 1) * step + 0.0
-    slope = (end - start) / (high - low)
-    return ticks, np.poly1d([slope, start - slope * low])
+def effects(found: Effects) -> str:
+    """The importance of each column, and the strength of each pair."""
+    names = list(map(shortened, found.columns))
+    panels: list[Panel] = [
+        lambda axes: draw_bars(axes, names, found.importance, "importance of each column"),
+        lambda axes: draw_heat_map(axes, names, found.pairs, "strength of each pair"),
+    ]
+    return svg(panels, 2, (2.8, 2.8), (1.5, 1.4, 0.8, 0.4))
 
 
-def _text(x: float, y: float, text: str, anchor: str = "middle", more: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {more}>{escape(text)}</text>'
+def against_setting(key: str, metric: str, points: list[tuple[Any, float]], axes: Any) -> None:
+    """A dot for each (the setting's value, the metric), and a line through the means."""
+    values, y = zip(*points, strict=True)
+    if all(type(value) in (int, float) for value in values):
+        x, levels = np.array(values, float), sorted(set(values))
+        if levels[0] > 0 and levels[-1] >= 20 * levels[0]:
+            axes.set_xscale("log")
+            axes.minorticks_off()
+        ticks = [levels[at] for at in np.unique(np.linspace(0, len(levels) - 1, 6).astype(int))]
+        at = axes.xaxis.get_transform().transform(np.array(ticks, float))
+        apart = np.append(True, np.diff(at) > 0.12 * np.ptp(at))
+        axes.set_xticks(np.array(ticks)[apart], [f"{tick:.3g}" for tick in np.array(ticks)[apart]])
+        if len(levels) < len(x):
+            axes.plot(levels, [np.mean(np.array(y)[x == level]) for level in levels], color="grey")
+    else:
+        names, x = np.unique([shortened(value) for value in values], return_inverse=True)
+        axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
+    axes.plot(x, y, "o", alpha=0.6)
+    _label(axes, f"{metric.replace('_', ' ')} by {key.rpartition('.')[2]}", "")
+
+
+def _label(axes: Any, title: str, x_label: str) -> None:
+    axes.yaxis.set_major_locator(MaxNLocator(4))
+    axes.set(title=title, xlabel=x_label)
+    axes.xaxis.set_label_coords(0.5, -0.2)
+    axes.yaxis.set_label_coords(0, 0)

@@ -19,7 +19,7 @@ def note(text: str) -> None:
 def metric_rows(found: dict[str, Any], baselines: dict[str, dict[str, Any]]) -> list[list[Any]]:
     """Each split that has a baseline, with that baseline below it."""
     rows = [["", *next(iter(baselines.values()), ["no rows were held out to evaluate on"])]]
-    kind = "popularity" if "ndcg" in rows[0] else "constant"
+    kind = "popularity" if any(name.startswith("ndcg") for name in rows[0]) else "constant"
     for split, baseline in baselines.items():
         rows += [[split, *found[split].values()], [f"  {kind} baseline", *baseline.values()]]
     return rows

@@ -15,12 +15,11 @@ import optax
 from fmjax.config import READING_KEYS, Config
 from fmjax.data.column_types import KINDS
 from fmjax.errors import InputError
-from fmjax.experiment import folders, report
-from fmjax.experiment.comparing import read_record
+from fmjax.experiment import folders
 from fmjax.experiment.inputs import data_names, fingerprint
 from fmjax.experiment.jobs import Run, load_job, solve
-from fmjax.experiment.plots import draw_curves
 from fmjax.experiment.printing import print_run
+from fmjax.experiment.records import read_record
 from fmjax.experiment.settings import (
     ConfigLike,
     config_path,
@@ -174,14 +173,18 @@ def split_code(
 
 
 def write_run(done: Run, folder: Path) -> None:
+    from fmjax.experiment import plots, report  # matplotlib takes a while to import
+
     (folder / "config.toml").write_text(to_toml(done.config), "utf-8")
     done.model.save(folder / MODEL_FILE)
     with (folder / "history.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, list(done.history[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(done.history)
-    draw_curves(done.history, done.metrics["best_epoch"], folder / "curves.svg")
-    (folder / "report.html").write_text(report.page("fmjax run", report.run_body(done)), "utf-8")
+    curves = plots.curves(done.history, done.metrics["best_epoch"])
+    (folder / "curves.svg").write_text(curves, "utf-8")
+    page = report.page("fmjax run", report.run_body(done, curves))
+    (folder / "report.html").write_text(page, "utf-8")
     (folder / "metrics.json").write_text(json.dumps(done.metrics, indent=2) + "\n")
 
 

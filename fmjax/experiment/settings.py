@@ -1,5 +1,6 @@
 """Read a config from TOML and overrides, and write it back."""
 
+import json
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -75,9 +76,10 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
             value = {"true": True, "false": False, "none": None}.get(text.lower(), text)
             if isinstance(value, str) and "FloatType" in expected and text.startswith("."):
                 value = parse_overrides([f"{key}=0{text}"])[key]
-        if "VarTupleType" in expected and not isinstance(value, list | None):
+        is_single = "IntType" in expected and isinstance(value, int)
+        if "VarTupleType" in expected and not (is_single or isinstance(value, list | None)):
             value = [part.strip(" \"'") for part in text.strip("[]").split(",") if part]
-            if full_key(key)[0] != "data":
+            if full_key(key)[0] != "data" or "IntType" in expected:
                 value = [int(part) if part.isdecimal() else part for part in value]
         elif "StrType" in expected and not isinstance(value, str | None):
             value = text
@@ -113,6 +115,19 @@ def plain(config: Config) -> dict[str, Any]:
         return [pruned(item) for item in value] if isinstance(value, list | tuple) else value
 
     return pruned(msgspec.to_builtins(config))
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`plain` values by their dotted keys, each a number, a bool or text. A list becomes JSON."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = (
+                value if isinstance(value, int | float | str) else json.dumps(value)
+            )
+    return flat
 
 
 def to_toml(config: Config) -> str:

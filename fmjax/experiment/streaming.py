@@ -44,6 +44,7 @@ def streams(method: Method) -> bool:
         "this solver": not takes(method.solver, "stream"),
         "poly2": config.model.name == "poly2",
         "going on from a model": train.start is not None,
+        "data.auc_group": data.auc_group is not None,
         "data.implicit": bool(data.implicit),
         f"a {data.split} split; give files for validation and test": data.split != "random",
     }

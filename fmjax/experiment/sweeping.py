@@ -2,46 +2,38 @@
 
 import json
 import tomllib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import product
 from pathlib import Path
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from fmjax.config import Config, SweepConfig, with_keys
-from fmjax.data.splits import assign_folds
-from fmjax.errors import DivergenceError, InputError
-from fmjax.experiment import folders, report
-from fmjax.experiment.comparing import TRIALS, Record, Summary, read_record, summarise
-from fmjax.experiment.inputs import data_names, fingerprint, read_inputs
-from fmjax.experiment.jobs import Job, Run, job_of, load_job, solve
+from fmjax.config import Config, with_keys
+from fmjax.errors import InputError
+from fmjax.experiment import folders
+from fmjax.experiment.comparing import Summary, summarise
+from fmjax.experiment.inputs import data_names, fingerprint
+from fmjax.experiment.jobs import Run
 from fmjax.experiment.printing import print_run, print_table
+from fmjax.experiment.records import TRIALS, Record, badness, trials_of
 from fmjax.experiment.running import split_code, write_run
 from fmjax.experiment.search import numbered, trials
-from fmjax.experiment.settings import ConfigLike, config_path, load_config, plain, to_toml
-from fmjax.experiment.streaming import streams
+from fmjax.experiment.settings import ConfigLike, config_path, flattened, load_config, to_toml
+from fmjax.experiment.trial_runner import TrialRunner
+from fmjax.experiment.workers import side_by_side
 from fmjax.files import StrPath, atomic
 from fmjax.io.manifest import SWEEP_FILES, Manifest
 from fmjax.io.overlap import check_outputs
-from fmjax.kernels.plan import keeping_plans
 from fmjax.markup import printable
-from fmjax.metrics import HIGHER_IS_BETTER, RANKING
-from fmjax.objectives import BUILT_IN, METRICS, OBJECTIVES
-from fmjax.training.method import Method, choose_method
-from fmjax.training.problem import Problem
-from fmjax.user_code import UserCode
 
-HELD_OUT = 0.2  # for selection, if the config has no validation rows
+MAX_JOBS = 256
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """
+    """What `fmjax.sweep` returns.
+
     Attributes:
         records: for each run, its config and its metrics or error.
         summary: a row for each trial, best first; `fmjax.compare(sweep)` gives a frame.
@@ -58,9 +50,29 @@ class Sweep:
         return f"<fmjax sweep of {len(self.summary.rows)} trials; the best is {self.best!r}>"
 
     def _repr_html_(self) -> str:
+        from fmjax.experiment import report  # which imports matplotlib
+
         histories = {r["name"]: r["history"] for r in reversed(self.records) if "history" in r}
         top = [row["name"] for row in self.summary.rows if row["n"]][:6]
         return report.sweep_body(self, self.metric, {name: histories[name] for name in top})
+
+
+class Finished(NamedTuple):
+    """What a sweep's callback gets for each run.
+
+    Attributes:
+        name: that of its trial, which the runs with other seeds and folds share.
+        flat_config: as `Run.flat_config`.
+        metrics, history: as those of a `Run`; empty if it failed.
+        error: why it failed, if it did.
+    """
+
+    name: str
+    flat_config: dict[str, Any]
+    fold: int | None
+    metrics: dict[str, Any]
+    history: list[dict[str, float]]
+    error: str | None
 
 
 def sweep(
@@ -69,16 +81,29 @@ def sweep(
     out: StrPath | None = None,
     same_code: bool = False,
     verbose: bool = False,
+    jobs: int | None = None,
+    callback: Callable[[Finished], Any] | None = None,
     model: Any = None,
     loss: Any = None,
     optimizer: Any = None,
     **overrides: Any,
 ) -> Sweep:
-    """What `fmjax sweep` does. The arguments are those of `fmjax.run`.
+    """What `fmjax sweep` does.
 
-    With `out`, each finished run is kept there, and the same call again does only the rest.
-    With a model, loss or optimiser of your own, that needs your word: `same_code=True`.
+    Args:
+        config, verbose, model, loss, optimizer, overrides: as for `fmjax.run`.
+        out: the folder that keeps each finished run. The same call again does only the rest.
+        same_code: your word that your own model, loss or optimiser is that of the earlier call.
+        jobs: how many processes train side by side, which changes no result. By default small data
+            takes one for each core.
+        callback: called in this process as each run ends, with its `name`, `flat_config`, `fold`,
+            `metrics`, `history` and `error`.
+
+    Returns:
+        A `Sweep`.
     """
+    if jobs is not None and not (isinstance(jobs, int) and 1 <= jobs <= MAX_JOBS):
+        raise InputError(f"jobs must be from 1 to {MAX_JOBS}, not {jobs!r}")
     code, overrides = split_code(model, loss, optimizer, None, overrides)
     settings = load_config(config, overrides)
     if settings.sweep is None or settings.train.start:
@@ -88,39 +113,37 @@ def sweep(
     plan = settings.sweep
     assert plan is not None
     by_number = numbered(candidates := trials(settings))
-    runner = _Runner(code, plan)
+    seeds = list(dict.fromkeys(plan.seeds)) or [settings.train.seed]
+    runner = TrialRunner(code, plan, seeds[0])
     metric = runner.metric(list(by_number.values()))
     folder = None if out is None else Path(out)
     if folder:
         data = {name for trial in candidates for name in data_names(trial.data)}
         check_outputs([folder / name for name in SWEEP_FILES[1:]], data, [config_path(config)])
         _claim(folder, settings, candidates, same_code or not code.given)
-    seeds = list(dict.fromkeys(plan.seeds)) or [settings.train.seed]
-    runs = list(product(by_number.items(), seeds, range(plan.folds) if plan.folds else [None]))
-    records = []
-    for count, ((number, trial), seed, fold) in enumerate(runs, 1):
+    runs = {}
+    folds = range(plan.folds) if plan.folds else [None]
+    for (number, trial), seed, fold in product(by_number.items(), seeds, folds):
         stem = f"{number:05}-seed{seed}" + ("" if fold is None else f"-fold{fold}")
-        path = folder and folder / TRIALS / f"{stem}.json"
-        if path and path.exists():
-            record = runner.reread(path, trial)
-        else:
-            record = runner.record(f"trial {number}", _seeded(trial, seed), fold)
-            if path:
-                _write(path, json.dumps(record))
-        records.append(record)
+        runs[stem] = f"trial {number}", with_keys(trial, seed=seed), fold
+    found = {}
+    for count, (stem, record) in enumerate(_records(runner, runs, folder, jobs, callback), 1):
+        found[stem] = record
         if verbose:
             result = record.get("error") or record["metrics"]["validation"].get(metric)
             print(f"{count}/{len(runs)} {stem}: {metric} {printable(result)}", flush=True)
 
-    summary = summarise(records)
-    summary.rows.sort(key=_badness(metric))
-    if not summary.rows[0]["n"]:
+    records = [found[stem] for stem in runs]
+    ranked = sorted(trials_of(records), key=badness(metric))
+    if not ranked[0].done:
         raise InputError(f"every trial failed; the first said: {records[0]['error']}")
-    winner = by_number[int(summary.rows[0]["name"].split()[1])]
-    first = next(r for r in records if r["name"] == summary.rows[0]["name"] and "metrics" in r)
-    best = runner.run(_seeded(winner, first["config"]["train"]["seed"]), None)
+    winner = next(runs[stem][1] for stem in runs if found[stem] is ranked[0].done[0])
+    best = runner.best[2] if runner.best and runner.best[1] == winner else runner.run(winner, None)
+    summary = summarise(ranked)
     done = Sweep(settings, records, summary, best, metric)
     if folder:
+        from fmjax.experiment import report
+
         with folders.replacing(folder / "best", overwrite=True) as scratch:
             write_run(best, scratch)
         _write(folder / "report.html", report.page("fmjax sweep", done._repr_html_()))
@@ -131,114 +154,26 @@ def sweep(
     return done
 
 
-class _Runner:
-    """Reads and encodes once for all the trials with the same data."""
-
-    def __init__(self, code: UserCode, plan: SweepConfig) -> None:
-        self.code, self.plan = code.checked(), plan
-        self._inputs = lru_cache(1)(read_inputs)
-        self._jobs: dict[Any, Job] = {}
-        self._plans: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-        self._settled: dict[str, tuple[Method, dict[str, str]]] = {}
-
-    def metric(self, configs: list[Config]) -> str:
-        """The one that selects. The values of different losses cannot be compared."""
-        if len({repr(self.code.named_in(config)) for config in configs}) < len(configs):
-            raise InputError("sweep.space varies a key that your own code replaces; register it")
-        each = {repr((c.train.loss, c.train.loss_options)): c for c in reversed(configs)}
-        offered = []
-        for config in each.values():
-            method = self._method(config)[0]
-            problem = self._job(method, None).problem
-            offered.append(
-                problem.task(method).metrics if isinstance(problem, Problem) else RANKING
-            )
-        known = [name for name in offered[0] if all(name in names for names in offered)]
-        known = [name for name in known if name != "loss" or len(each) == 1]
-        metric = self.plan.metric or configs[0].train.monitor or next(iter(known), "loss")
-        if metric == "loss" and len(each) > 1:
-            raise InputError("the trials have different losses; name another as sweep.metric")
-        if metric not in known:
-            raise InputError(f"sweep.metric must be one of {', '.join(known)}, not {metric!r}")
-        return metric
-
-    def run(self, config: Config, fold: int | None) -> Run:
-        method = self._method(config)[0]
-        job = self._job(method, fold)
-        with keeping_plans(self._plans):
-            return solve(job, method)
-
-    def record(self, name: str, config: Config, fold: int | None) -> Record:
-        record = {"name": name, "config": plain(self.code.named_in(config)), "fold": fold}
-        try:
-            record["code"] = self._method(config)[1]
-            done = self.run(config, fold)
-        except (DivergenceError, InputError) as error:
-            return record | {"error": str(error)}
-        metrics = done.metrics
-        if fold is not None:  # the fold played the part of a test set: stopping never saw it
-            metrics = {"validation": metrics["test"], "seconds": metrics["seconds"]}
-        elif "validation" not in metrics:
-            raise InputError("a sweep needs validation rows; give data.validation or sweep.folds")
-        return record | {"metrics": metrics, "history": done.history}
-
-    def reread(self, path: Path, config: Config) -> Record:
-        """An earlier record, unless other code made it."""
-        record = read_record(path)
-        if record.get("code") and record["code"] != self._method(config)[1]:
-            raise InputError(f"{path} was made with other code of yours; choose another --out")
-        return record
-
-    def _method(self, config: Config) -> tuple[Method, dict[str, str]]:
-        """(the method, its fingerprints). Trials with the same code share what is compiled."""
-        data, train, metric = config.data, config.train, self.plan.metric
-        if not (self.plan.folds or data.validation or data.validation_fraction is not None):
-            config = with_keys(config, validation_fraction=HELD_OUT)
-        own_loss = self.code.loss or train.loss in OBJECTIVES.keys() - BUILT_IN
-        if metric and (metric in METRICS or own_loss) and metric not in (train.metrics or ()):
-            config = with_keys(config, metrics=(*(train.metrics or ()), metric))
-        method = choose_method(config, self.code)
-        model = None if self.code.model or not method.code.model else config.model
-        key = repr((model, train.loss, train.loss_options))
-        if key not in self._settled:
-            self._settled[key] = method, method.code.fingerprints(method.config)
-        first, fingerprints = self._settled[key]
-        return method._replace(code=first.code, objective=first.objective), fingerprints
-
-    def _job(self, method: Method, fold: int | None) -> Job:
-        key = method.config.data, streams(method), method.data_choices, fold
-        job = self._jobs.pop(key) if key in self._jobs else self._prepare(method, fold)
-        self._jobs[key] = job  # the last is the latest used
-        if len(self._jobs) > (self.plan.folds or 1) + 1:
-            del self._jobs[next(iter(self._jobs))]
-        if isinstance(job.problem, Problem):
-            return job
-        return job._replace(problem=job.problem.using(method))
-
-    def _prepare(self, method: Method, fold: int | None) -> Job:
-        if fold is None or not self.plan.folds:
-            return load_job(method)
-        inputs = self._inputs(method.config.data)
-        folds = assign_folds(inputs.train.x, self.plan.folds, method.config.data)
-        parts = [inputs.train.take(np.flatnonzero(m)) for m in (folds != fold, folds == fold)]
-        if not len(parts[1]):
-            raise InputError(f"there are too few rows or groups for {self.plan.folds} folds")
-        return job_of(inputs._replace(train=parts[0], test=parts[1]), method)
-
-
-def _seeded(config: Config, seed: int) -> Config:
-    return with_keys(config, seed=seed)
-
-
-def _badness(metric: str) -> Callable[[dict[str, Any]], Any]:
-    """A trial that failed with some seeds ranks below every one that did not."""
-
-    def key(row: dict[str, Any]) -> Any:
-        mean = row.get(f"validation_{metric}_mean", np.nan)
-        signed = -mean if metric in HIGHER_IS_BETTER else mean
-        return not row["n"], row["failures"] > 0, np.nan_to_num(signed, nan=np.inf)
-
-    return key
+def _records(
+    runner: TrialRunner, runs: dict[str, Any], folder: Path | None, jobs: int | None, callback: Any
+) -> Iterator[tuple[str, Record]]:
+    """(a run's name, its record): first those in the folder, and then the others as they end."""
+    paths = {stem: folder / TRIALS / f"{stem}.json" for stem in runs} if folder else {}
+    kept = {stem: path for stem, path in paths.items() if path.exists()}
+    yield from ((stem, runner.reread(paths[stem], runs[stem][1])) for stem in kept)
+    stems = [stem for stem in runs if stem not in kept]
+    tasks = [runs[stem] for stem in stems]
+    processes = runner.processes([config for _, config, _ in tasks], jobs)
+    with closing(side_by_side(runner.record, tasks, processes)) as results:
+        for number, record in results:
+            if folder:
+                _write(paths[stems[number]], json.dumps(record))
+            if callback:
+                outcome = record.get("metrics", {}), record.get("history", []), record.get("error")
+                callback(
+                    Finished(record["name"], flattened(record["config"]), record["fold"], *outcome)
+                )
+            yield stems[number], record
 
 
 def _claim(folder: Path, config: Config, candidates: list[Config], same_code: bool) -> None:

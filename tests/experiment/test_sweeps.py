@@ -9,9 +9,9 @@ import pytest
 from planted import clicks
 
 import fmjax
-from fmjax.experiment import sweeping
 from fmjax.experiment.search import trials
 from fmjax.experiment.settings import load_config
+from fmjax.experiment.trial_runner import TrialRunner
 from fmjax.kernels import lowering
 
 CONFIG = """
@@ -62,7 +62,7 @@ def test_a_sweep_selects_on_validation_counts_failures_and_reports(bench):
 
 
 def test_a_sweep_resumes_and_refuses_other_settings_or_data(bench, monkeypatch):
-    record, calls = sweeping._Runner.record, []
+    record, calls = TrialRunner.record, []
 
     def interrupted(*args):
         calls.append(args)
@@ -70,7 +70,7 @@ def test_a_sweep_resumes_and_refuses_other_settings_or_data(bench, monkeypatch):
             raise KeyboardInterrupt
         return record(*args)
 
-    monkeypatch.setattr(sweeping._Runner, "record", interrupted)
+    monkeypatch.setattr(TrialRunner, "record", interrupted)
     assert "interrupted" in bench("sweep s.toml", fails=True)
     bench("sweep s.toml")
     assert len(calls) == 7 and len(list(Path("runs/s-sweep/trials").iterdir())) == 6
@@ -81,7 +81,7 @@ def test_a_sweep_resumes_and_refuses_other_settings_or_data(bench, monkeypatch):
 
 @pytest.mark.parametrize("executor", ["fused", "xla"])
 def test_trials_of_one_shape_share_their_compiled_code(bench, executor, monkeypatch, caplog):
-    record, counts, traced = sweeping._Runner.record, [], []
+    record, counts, traced = TrialRunner.record, [], []
     lower = lowering.lower
     monkeypatch.setattr(lowering, "lower", lambda *args: traced.append(1) or lower(*args))
 
@@ -90,17 +90,19 @@ def test_trials_of_one_shape_share_their_compiled_code(bench, executor, monkeypa
         counts.append(len(traced) + caplog.text.count("Compiling"))
         return found
 
-    monkeypatch.setattr(sweeping._Runner, "record", counting)
+    monkeypatch.setattr(TrialRunner, "record", counting)
     space = {"learning_rate": [0.001, 0.002], "l2": [1, 2], "init_scale": [0.01, 0.02]}
     with jax.log_compiles():
-        fmjax.sweep("s.toml", space=space, executor=executor, loss=lambda s, y: (s - y) ** 2)
+        fmjax.sweep(
+            "s.toml", space=space, executor=executor, jobs=1, loss=lambda s, y: (s - y) ** 2
+        )
     assert len(counts) == 16 and counts[0] == counts[-1] > 0
 
 
 def test_folds_validate_on_every_row_once(bench):
     done = fmjax.sweep("s.toml", folds=3, seeds=[0], space={"rank": [2]})
     assert [record["fold"] for record in done.records] == [0, 1, 2]
-    assert all(list(record["metrics"]) == ["validation", "seconds"] for record in done.records)
+    assert all(r["metrics"].keys() & {"validation", "test"} == {"validation"} for r in done.records)
     assert done.best.metrics["rows"]["train"] == 400 and "<svg" in done._repr_html_()
 
 
