@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from fmjax.rows import MAX_FEATURES
 # Of the parameters: the start, the result, a snapshot, and the optimiser's state of each.
 COPIES = 6
 BYTES_BESIDE = 64  # for each feature: counts, penalties, fields
+_SHARERS = ContextVar("the processes that share the cores", default=1)
 
 
 def available_cores() -> int:
@@ -22,7 +24,20 @@ def available_cores() -> int:
     with contextlib.suppress(ValueError):  # in a list, the first is for the outermost threads
         asked = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0])
         cores = min(cores or 1, asked) if asked > 0 else cores
-    return min(cores, _quota()) if cores and cores > 1 else 1
+    return max(min(cores, _quota()) // _SHARERS.get(), 1) if cores and cores > 1 else 1
+
+
+@contextlib.contextmanager
+def sharing_cores(processes: int) -> Iterator[None]:
+    """Within it, this thread's work takes one process's share of the cores."""
+    from threadpoolctl import threadpool_limits
+
+    token = _SHARERS.set(processes)
+    try:
+        with threadpool_limits(available_cores()):
+            yield
+    finally:
+        _SHARERS.reset(token)
 
 
 @cache

@@ -174,6 +174,8 @@ def _records(
                     Finished(record["name"], flattened(record["config"]), record["fold"], *outcome)
                 )
             yield stems[number], record
+    if processes > 1:  # its model would go on scoring with a share of the cores
+        runner.best = None
 
 
 def _claim(folder: Path, config: Config, candidates: list[Config], same_code: bool) -> None:

@@ -19,6 +19,7 @@ from typing import Any
 import jax
 
 from fmjax import plugins
+from fmjax.machine import available_cores, sharing_cores
 
 _FAILED = object()
 
@@ -42,6 +43,8 @@ def side_by_side(
 
     with ExitStack() as stack:
         setup = _setup(work) if processes > 1 else None
+        if setup:
+            stack.enter_context(sharing_cores(processes))
         for _ in range(processes - 1 if setup else 0):
             threading.Thread(target=feed, args=(_start(stack), setup), daemon=True).start()
         for _ in tasks:
@@ -65,7 +68,10 @@ def _setup(work: Callable[..., Any]) -> bytes | None:
 
 
 def _start(stack: ExitStack) -> Any:
-    environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    environment = {
+        "OMP_NUM_THREADS": str(available_cores()),
+        "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+    }
     worker = subprocess.Popen(
         [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
         env=os.environ | environment,
