@@ -48,12 +48,16 @@ def one_hot(rng: np.random.Generator, rows: int, dims: list[int]) -> tuple[csr_a
 
 def show(name: str, panels: dict[str, pd.DataFrame], log_y: bool = False) -> None:
     """Print each frame, and plot its columns against its index."""
-    figure = Figure((4.6 * len(panels), 3.4), layout="constrained")
+    figure = Figure((4.6 * len(panels), 4.2), layout="constrained")
     for axes, (title, frame) in zip(
         figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
     ):
         print(f"\n{title}\n{frame.to_string(float_format='{:.4g}'.format)}")
         frame.plot(ax=axes, title=title, marker="o", logx=True, logy=log_y, grid=True)
+        axes.set_xticks([], minor=True)
+        if np.max(frame.index) < 1000 * np.min(frame.index):  # too few powers of ten to label
+            axes.set_xticks(frame.index, [f"{x:,}" for x in frame.index])
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, frameon=False)
     ARGS.out.mkdir(parents=True, exist_ok=True)
     figure.savefig(ARGS.out / f"{name}.png", dpi=80)
     print(f"\nsaved {ARGS.out / name}.png")
