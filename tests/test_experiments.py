@@ -16,7 +16,8 @@ STUDIES = sorted(set(EXPERIMENTS.glob("studies/*.py")) - {EXPERIMENTS / "studies
 
 
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("*/*.ipynb")), ids=lambda path: path.stem)
-def test_each_cell_of_a_notebook_runs_and_its_result_displays(path):
+def test_each_cell_of_a_notebook_runs_and_its_result_displays(path, monkeypatch):
+    monkeypatch.delenv("FMJAX_DATA", raising=False)
     names = {"__name__": "notebook"}
     for cell in json.loads(path.read_text())["cells"]:
         if cell["cell_type"] == "code":

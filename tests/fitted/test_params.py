@@ -1,5 +1,7 @@
 """Between `Params`, the Flax modules' trees and a fitted model."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from planted import DIMS, clicks, dense, field_rows, fm_scores, random_params
@@ -39,3 +41,12 @@ def test_parameters_cannot_be_changed_in_place():
     model.params["w"] = model.params["w"] * 2
     with pytest.raises(fmjax.InputError, match="use with_params"):
         model.predict(X)
+
+
+def test_the_documented_nnx_network_has_the_gradient_of_its_fm(rng):
+    pytest.importorskip("flax.nnx", exc_type=Exception)
+    page = (Path(__file__).parents[2] / "docs/core.md").read_text()
+    shown, local = [], rng.integers(0, 3, (5, 2))
+    names = {"fmjax": fmjax, "local": local, "price": np.ones((5, 1)), "print": shown.append}
+    exec(page.partition("```python nnx")[2].partition("```")[0], names)
+    assert shown[0]["fm"]["linear"]["w0"][...] == 5
