@@ -12,12 +12,12 @@ import numpy as np
 from jax import Array
 
 from fmjax.errors import InputError
+from fmjax.models import interface
 from fmjax.models.interface import (
     Init,
     Model,
     Pool,
     Tree,
-    by_field,
     constant_fields,
     map_marked,
     pooled_score,
@@ -36,6 +36,7 @@ def make_model(
     *,
     pool: Pool | None = None,
     grad: Callable[..., Tree] | None = None,
+    by_field: bool = False,
 ) -> Model:
     """A model to train, sweep, save and load like the built-in ones, with row-sparse updates.
 
@@ -46,20 +47,24 @@ def make_model(
             to those m rows, x [m] holds their values and fields [m] their fields. An entry whose
             value is 0 is padding, and must change nothing.
 
-            If its shapes fit only one entry a field, it gets that: each table as [fields, …], with
-            the sum of a field's rows times their values, and x as 1, or 0 for an empty field.
+            With `by_field`, or if its shapes fit only one entry a field, it gets that: each table
+            as [fields, …], with the sum of a field's rows times their values, and x as 1, or 0 for
+            an empty field.
 
             For `dropout` and `batch_norm`, it may also have the parameters `training`, `key` and
             `weight`, which it then gets by name.
         pool: in place of `score`, the model as a `Pool`, which the fused executor can run. Its head
             may ask for the same three.
         grad: (params, x) or (params, x, fields) → the score's gradient, for `gradient="hand"`.
+        by_field: the score is written for one entry a field, though its shapes fit any number.
+            The parameters must then be a dict, which gains the entry `fields`.
 
     Returns:
         A `Model`.
     """
     if (score is None) == (pool is None):
         raise InputError("give make_model either a score or a pool")
+    init = partial(_with_field_count, init) if by_field else init
     params = init(jax.random.key(0), _FEATURES, _FIELDS, _RANK)
     tables = jax.tree.map(lambda leaf: np.shape(leaf)[:1] == (_FEATURES,), params)
     if not any(jax.tree.leaves(tables)):
@@ -77,7 +82,9 @@ def make_model(
     rng = np.random.default_rng(0)
     rows = map_marked(lambda table: table[:4], tables, params)
     rows = jax.tree.map(lambda a: jnp.asarray(a + rng.uniform(0, 0.5, np.shape(a)), "f4"), rows)
-    if not _fits(model, rows, _FIELDS + 1):
+    if by_field:
+        model = _by_field(model, lambda params: len(params["fields"]))
+    elif not _fits(model, rows, _FIELDS + 1):
         if not _fits(model, rows, _FIELDS):
             try:
                 model.score(rows, jnp.ones(4), jnp.arange(4) % _FIELDS)
@@ -86,7 +93,7 @@ def make_model(
                     f"the score fails with {_FIELDS} fields and rank {_RANK}, so take both sizes "
                     f"from the arguments of init: {error}"
                 ) from error
-        model = _by_field(model)
+        model = _by_field(model, _counting_fields(model))
     return replace(model, uses_fields=_try_out(model, rows))
 
 
@@ -129,17 +136,33 @@ def _fits(model: Model, params: Tree, entries: int) -> bool:
     return True
 
 
-def _by_field(model: Model) -> Model:
-    """The model for any rows, from one for a [fields, rank] array. Its shapes show the count."""
+def _with_field_count(init: Init, key: Array, features: int, fields: int, rank: int) -> Tree:
+    params = init(key, features, fields, rank)
+    if not isinstance(params, dict) or "fields" in params:
+        raise InputError("by_field needs parameters that are a dict without the key `fields`")
+    return params | {"fields": np.zeros(fields, np.float32)}
+
+
+def _counting_fields(model: Model) -> Callable[[Tree], int]:
+    """Gives the number of fields, as the one number of entries that the parameters' shapes fit."""
     counts: dict[Any, int] = {}
 
-    def summed(params: Tree, x: Array, fields: Array) -> tuple[Tree, Array, Array]:
+    def count(params: Tree) -> int:
         rows = map_marked(lambda table: table[:1], model.tables, params)
         if (shapes := tuple(map(np.shape, jax.tree.leaves(rows)))) not in counts:
-            tried = [len(x)] * (len(x) > 1) + [*range(2, MAX_FIELDS + 1)]
-            counts[shapes] = next((n for n in tried if _fits(model, rows, n)), 0)
-        if not (count := counts[shapes]):
+            counts[shapes] = next((n for n in range(2, MAX_FIELDS + 1) if _fits(model, rows, n)), 0)
+        if not counts[shapes]:
             raise InputError(f"the parameters fit no number of fields up to {MAX_FIELDS}")
+        return counts[shapes]
+
+    return count
+
+
+def _by_field(model: Model, field_count: Callable[[Tree], int]) -> Model:
+    """The model for any rows, from one for a [fields, rank] array."""
+
+    def summed(params: Tree, x: Array, fields: Array) -> tuple[Tree, Array, Array]:
+        count, by_field = field_count(params), interface.by_field
 
         def total(table: Array) -> Array:
             return by_field(jnp.expand_dims(x, range(1, table.ndim)) * table, fields, count)
@@ -152,6 +175,8 @@ def _by_field(model: Model) -> Model:
 
     def grad(params: Tree, x: Array, fields: Array) -> Tree:
         of_sums = taking_fields(model.grad)(*summed(params, x, fields))
+        if isinstance(params, dict) and "fields" in params:
+            of_sums = {"fields": 0 * params["fields"]} | of_sums
         return jax.vjp(lambda p: summed(p, x, fields)[0], params)[1](of_sums)[0]
 
     return replace(model, score=score, grad=model.grad and grad)
@@ -170,6 +195,7 @@ def _try_out(model: Model, rows: Tree) -> bool:
     if not np.isclose(padded, plain, 1e-3, 1e-4):
         raise InputError(
             f"an entry of value 0 changed the score from {plain:.4g} to {padded:.4g}; "
-            "it is padding, so scale each row of the tables by its x"
+            "it is padding, so scale each row of the tables by its x. If the score is written for "
+            "a [fields, rank] array, pass by_field=True"
         )
     return bool(model.score(rows, x, fields * 0) != padded)

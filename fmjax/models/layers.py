@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 GHOST_ROWS = 256  # consecutive rows of a batch that are normalised together
+LEAST_ROWS = 8  # with fewer, their own moments are too noisy, and the running ones are used
 MOMENTUM = 0.9  # the share of the running moments that a step keeps
 EPSILON = 1e-5  # is added to a variance
 _ROWS = "rows of a ghost batch"  # the name of an axis of `vmap`
@@ -98,14 +99,19 @@ def batch_norm(params: BatchNorm, x: Array, weight: Any, training: bool) -> Arra
         An array of shape [width].
     """
     scale, bias, moments = params
+    mean, variance = moments[1] / moments[0], moments[2] / moments[0]
     if not training:
-        mean, variance = moments[1] / moments[0], moments[2] / moments[0]
         return (x - mean) * (scale * jax.lax.rsqrt(variance + EPSILON)) + bias
     total = jnp.maximum(jax.lax.psum(weight, _ROWS), 1e-30)
-    mean = jax.lax.psum(weight * x, _ROWS) / total
-    variance = jax.lax.psum(weight * (x - mean) ** 2, _ROWS) / total
-    observed = jax.lax.stop_gradient(total * jnp.stack([jnp.ones_like(mean), mean, variance]))
-    factor = _reporting(scale * jax.lax.rsqrt(variance + EPSILON), moments, observed)
+    of_batch = jax.lax.psum(weight * x, _ROWS) / total
+    enough = jax.lax.psum(jnp.sign(weight), _ROWS) >= LEAST_ROWS
+    mean = jnp.where(enough, of_batch, jax.lax.stop_gradient(mean))
+    of_batch = jax.lax.psum(weight * (x - mean) ** 2, _ROWS) / total
+    variance = jnp.where(enough, of_batch, jax.lax.stop_gradient(variance))
+    observed = jnp.stack([jnp.ones_like(mean), mean, variance]) * jnp.where(enough, total, 0)
+    factor = _reporting(
+        scale * jax.lax.rsqrt(variance + EPSILON), moments, jax.lax.stop_gradient(observed)
+    )
     return (x - mean) * factor + bias
 
 
@@ -144,7 +150,8 @@ def with_new_moments(updated: Any, before: Any, gradient: Any) -> Any:
     def one(new: Any, old: Any, batch: Any) -> Any:
         if not _is_norm(new):
             return new
-        return new._replace(moments=MOMENTUM * old.moments + batch.moments)
+        kept = jnp.where(batch.moments[..., :1, :] > 0, MOMENTUM, 1)
+        return new._replace(moments=kept * old.moments + batch.moments)
 
     return jax.tree.map(one, updated, before, gradient, is_leaf=_is_norm)
 

@@ -44,7 +44,7 @@ class DenseFM(nn.Module):
     @staticmethod
     def to_params(variables: Mapping[str, Any]) -> Params:
         """The `Params` in the module's variables, or in its own part of a larger network's."""
-        return Params(**variables.get("params", variables))
+        return _params(variables.get("params", variables))
 
 
 class FieldLinear(nn.Module):
@@ -108,7 +108,13 @@ class FieldFM(nn.Module):
     def to_params(variables: Mapping[str, Any]) -> Params:
         """The `Params` in the module's variables, or in its own part of a larger network's."""
         own = variables.get("params", variables)
-        return Params(**own["linear"], **own["embedding"])
+        return _params({**own.get("linear", {}), **own.get("embedding", {})})
+
+
+def _params(arrays: Mapping[str, Any]) -> Params:
+    if set(arrays) != set(Params._fields):
+        raise InputError(f"the module's variables hold w0, w and v, but these hold {list(arrays)}")
+    return Params(**arrays)
 
 
 def _global_ids(ids: Any, dims: Sequence[int]) -> Array:

@@ -109,3 +109,22 @@ def test_dense_layers_take_their_own_optimizer_and_decay(rng):
         o.update(grads, o.init(params), params)[0] for o in (ours, optax.partition(theirs, labels))
     )
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 1e-5), a, b)
+
+
+def test_updates_of_one_row_leave_the_running_moments_alone():
+    options = {"model": "nfm", "batch_norm": True, "epochs": 3, "l2": 1.0}
+    model = fmjax.FMRegressor(4, **options).fit(TRAIN[FEATURES], TRAIN.rating)
+    before = model.model_.params["net"]["BatchNorm"].moments
+    model.partial_fit(TRAIN[FEATURES][:1], TRAIN.rating[:1])
+    np.testing.assert_array_equal(model.model_.params["net"]["BatchNorm"].moments, before)
+
+
+def test_a_score_that_indexes_fields_asks_for_them(rng):
+    def init(key, features, fields, rank):
+        return {"v": jax.random.normal(key, (features, rank))}
+
+    model = fmjax.make_model(init, lambda p, x, fields: p["v"][0] @ p["v"][5], by_field=True)
+    params, rows = model.init(jax.random.key(0), 40, 6, 3), field_rows(rng, 9, values=True)
+    e = np.asarray(params["v"])[rows.ids] * rows.values[..., None]
+    expected = np.sum(e[:, 0] * e[:, 5], 1)
+    np.testing.assert_allclose(fmjax.Scorer(params, model=model)(rows), expected, atol=1e-5)
