@@ -162,7 +162,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (InputError, DivergenceError) as error:
         return _fail(str(error))
-    except (RuntimeError, ValueError) as error:
+    except Exception as error:
+        if getattr(args, "plugin", None) and (
+            blamed := import_module("fmjax.plugins").blame(error)
+        ):
+            return _fail(blamed)
         if not _among_hosts() or not re.search(
             "Gloo|UNAVAILABLE|DEADLINE|NCCL|onnection", str(error)
         ):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import os
 import pickle
 import re
 import sys
@@ -22,7 +23,7 @@ from fmjax.objectives import Objective
 _PREFIX = "fmjax_plugin_"  # of the names of their modules
 Kind = Literal["model", "loss", "metric"]
 _RESERVED = {
-    "model": {*registry.BUILT_IN, "auto"},
+    "model": registry.BUILT_IN,
     "loss": {*objectives.BUILT_IN, "bpr", "als"},
     "metric": {
         "loss",
@@ -84,10 +85,17 @@ def import_plugin(path: StrPath) -> None:
     try:
         spec.loader.exec_module(module)
     except Exception as error:  # it is the user's code, so it may raise anything
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == spec.origin]
-        line = lines[-1] if lines else getattr(error, "lineno", 0)
-        raise InputError(f"{path}:{line}: {type(error).__name__}: {error}") from None
+        place = f"{path}:{getattr(error, 'lineno', 0)}"  # a syntax error is in no frame
+        raise InputError(blame(error) or f"{place}: {type(error).__name__}: {error}") from None
+
+
+def blame(error: BaseException) -> str | None:
+    """If the error arose within a plugin's code, one line that gives the place and the cause."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").startswith(_PREFIX):
+            file, cause = os.path.relpath(frame.f_code.co_filename), str(error).partition("\n")[0]
+            return f"{file}:{line}: {type(error).__name__}: {cause}"
+    return None
 
 
 def pickled_with_registered(value: Any) -> bytes:

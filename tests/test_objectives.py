@@ -178,3 +178,13 @@ def test_a_bad_setting_or_metric_is_one_line(command):
     assert "must be a number" in command(line, "loss_options.quantile=0.1,0.9", fails=True)
     fmjax.register("each", lambda p, y, weight=None: p - y)
     assert "the metric each gave no number" in command(line, "metrics=each", fails=True)
+
+
+def test_an_error_in_a_plugins_loss_names_its_line(command):
+    IDS.assign(y=COUNTS).to_csv("t.csv", index=False)
+    Path("mine.py").write_text(
+        "import fmjax\nfmjax.register('l', lambda s, y: s or y, kind='loss')"
+    )
+    assert "mine.py:2: Tracer" in command(
+        "fit t.csv --target y --plugin mine.py loss=l", fails=True
+    )
