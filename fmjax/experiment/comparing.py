@@ -57,8 +57,8 @@ def compare(
     Args:
         runs: `Run` and `Sweep` objects, their folders, folders of those, or lists of any of them.
         by: the key or keys of the config that make a method; `model.name` by default.
-        metric: what chooses a method's setting on validation rows, and what the paired test is of.
-            By default it is the runs' `monitor`, or else their first metric.
+        metric: what chooses a method's setting on validation rows. The paired test is of its
+            test values, if the runs have any. By default it is their `monitor` or first metric.
         baseline: the method that the others are tested against.
         columns: in their order: metrics such as `test_auc`, keys of the config, `setting`, `n`,
             `p`, `parameters` and `seconds`.

@@ -99,7 +99,7 @@ def effects(found: Effects) -> str:
         lambda axes: draw_bars(axes, names, found.importance, "importance of each column"),
         lambda axes: draw_heat_map(axes, names, found.pairs, "strength of each pair"),
     ]
-    return svg(panels, 2, (2.8, 2.8), (1.5, 1.4, 0.8, 0.4))
+    return svg(panels, 2, (2.8, 2.8), (1.8, 1.8, 0.8, 0.4))
 
 
 def against_setting(key: str, metric: str, points: list[tuple[Any, float]], axes: Any) -> None:

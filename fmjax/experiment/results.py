@@ -74,14 +74,18 @@ def best_of_each(
     reported = [name for name in figures if name.startswith("test_")] or figures
     metric = metric or _usual_metric(trials, reported)
     if not (tested := [name for name in reported if name.partition("_")[2] == metric]):
-        raise InputError(f"the runs have no metric {metric}, only {', '.join(figures)}")
+        names = ", ".join(name.partition("_")[2] for name in reported)
+        raise InputError(f"the metric must be one of {names}, not {metric!r}")
 
     methods: dict[str, list[Trial]] = {}
     for trial in trials:
         methods.setdefault(_method_name(trial, by), []).append(trial)
     best = {name: _best(name, candidates, metric) for name, candidates in methods.items()}
+    baseline = None if baseline is None else str(baseline)
     if baseline is not None and baseline not in best:
-        raise InputError(f"the baseline must be one of {', '.join(best)}, not {baseline!r}")
+        raise InputError(f"the baseline must be one of {list(best)}, not {baseline!r}")
+    if baseline is None and "p" in (columns or ()):
+        raise InputError("the column p needs a baseline")
 
     searched = any(len(candidates) > 1 for candidates in methods.values())
     usual = [*["setting"] * searched, "n", *reported, *["p"] * bool(baseline), *_COSTS]

@@ -10,6 +10,7 @@ from fmjax.blocks import Blocked
 from fmjax.rows import Dataset, Rows, as_rows
 
 ROWS, ENTRIES = 200, 20_000  # of the sample, at most
+ROUNDING = 1e-5  # a share of the scores, below which a difference of four of them means nothing
 MAX_COLUMNS, SHOWN = 200, 12
 
 
@@ -67,4 +68,5 @@ def shuffling_effects(model: Any, x: Rows | np.ndarray) -> Effects | None:
     both, pairs = list(combinations(top, 2)), np.zeros((len(names), len(names)))
     for (c, d), score in zip(both, scores(list(both)), strict=True):
         pairs[c, d] = pairs[d, c] = np.mean(abs(plain - single[c] - single[d] + score))
+    pairs[pairs < ROUNDING * abs(plain).mean()] = 0
     return Effects([names[c] for c in top], importance[top], pairs[np.ix_(top, top)])
