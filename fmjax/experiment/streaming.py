@@ -41,6 +41,7 @@ def streams(method: Method) -> bool:
     config = method.config
     data, train = config.data, config.train
     obstacles = {
+        "the model auto": config.model.name == "auto",
         "this solver": not takes(method.solver, "stream"),
         "poly2": config.model.name == "poly2",
         "going on from a model": train.start is not None,
@@ -110,7 +111,9 @@ def _build(folder: Path, method: Method, reader: Reader) -> None:
         method, encoder, share * totals["rows"]
     )
     tuning_share = (1 - share) * tuning_fraction(totals["rows"]) if tunes else 0
-    rng, unmatched = np.random.default_rng(data.split_seed), Counter[str]()
+    # The seed alone gives the draws of `_with_test`, which a checkpoint under the first rules had.
+    rng = np.random.default_rng([data.split_seed, int(method.rules > 1)])
+    unmatched = Counter[str]()
     writers: list[ShardWriter] = []
     for part, test in _with_test(reader, data):
         encoded, unseen = Schema(encoder, target).encode(part)
