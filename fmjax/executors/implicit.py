@@ -18,7 +18,7 @@ from fmjax.kernels.vectors import MAX_LANES
 
 CONFIDENCE = 2.5  # of a pair taken once, against 1 for one not taken
 ACTIVITY = 0.4  # the power of a user's count that the pairs not taken weigh with
-MAX_L2 = 22.0
+NOISE_SHARE, RANK_POWER = 1.35, 0.04  # of the default penalty at rank 32, and its growth with rank
 WORK_PER_THREAD = 5000  # entries, at least
 SPACING = 32  # rows of scratch between two threads, which must not share a cache line
 
@@ -33,10 +33,16 @@ def confidences(users: Any, items: Any, weight: Any, shape: tuple[int, int]) -> 
     return matrix
 
 
-def default_l2(matrix: Any) -> float:
-    """A sixteenth of about the matrix's largest singular value, or small data is erased."""
-    norms = [np.linalg.norm(matrix.sum(axis)) for axis in (0, 1)]
-    return min(float(norms[0] * norms[1] / matrix.sum()) / 16, MAX_L2)
+def default_l2(matrix: Any, rank: int) -> float:
+    """About the singular values of noise, so that spare factors stay at zero and do no harm.
+
+    A random matrix with these counts has singular values up to √(entries a row) + √(entries a
+    column). The penalty is at most a sixteenth of the largest true one, or small data is erased.
+    """
+    sums = [matrix.sum(axis) for axis in (0, 1)]
+    largest = float(np.linalg.norm(sums[0]) * np.linalg.norm(sums[1]) / matrix.sum())
+    noise = sum((matrix.nnz / np.count_nonzero(totals)) ** 0.5 for totals in sums)
+    return min(largest / 16, NOISE_SHARE * noise * (rank / 32) ** RANK_POWER)
 
 
 class Half:

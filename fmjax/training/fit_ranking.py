@@ -103,7 +103,8 @@ class ImplicitAlsFit(ModelLearner):
         weight = problem.weight * (np.minimum(users, items) >= 0)
         shape = parts[0].size, parts[1].size
         matrix = implicit.confidences(np.maximum(users, 0), np.maximum(items, 0), weight, shape)
-        self._l2 = implicit.default_l2(matrix) if settings.l2 == "auto" else settings.l2
+        usual = implicit.default_l2(matrix, method.config.model.rank)
+        self._l2 = usual if settings.l2 == "auto" else settings.l2
         self._users = implicit.Half(matrix, self._l2, implicit.ACTIVITY)
         by_item = implicit.Half(matrix.T.tocsr(), self._l2, 0)
         params = problem.initial_params()
