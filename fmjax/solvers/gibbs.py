@@ -32,11 +32,12 @@ class Prior(NamedTuple):
     """Gamma(shape, rate) for each λ, Gamma(shape, noise_rate) for α, and the bias's precision.
 
     A group of n features has the rate times (n + 1) / (n + 1 + small). With the whole rate, a field
-    such as the weekday could not learn that its vectors are tiny.
+    such as the weekday could not learn that its vectors are tiny. `rate` may be [1, 1 + k], with
+    one for the weights and one for each factor.
     """
 
     shape: float = 0.5
-    rate: float = 0.4
+    rate: Any = 0.4
     noise_rate: float = 0.005
     bias: float = 0.01
     small: float = 1000.0

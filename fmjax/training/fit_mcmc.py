@@ -1,6 +1,7 @@
 """Fit a problem by Gibbs sampling or ALS. An epoch is one sweep of one chain."""
 
 from collections.abc import Iterator
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -21,17 +22,20 @@ from fmjax.machine import check_fits
 from fmjax.models import fm
 from fmjax.models.forms import Params
 from fmjax.models.initializers import FactorInit
-from fmjax.solvers.gibbs import SweepSolver, SweepState, als_solver, gibbs_solver
+from fmjax.rows import Rows, as_rows
+from fmjax.solvers.gibbs import Prior, SweepSolver, SweepState, als_solver, gibbs_solver
 from fmjax.training import l2_tuning
 from fmjax.training.chains import diagnostics, one_hot_groups, recentred
 from fmjax.training.checkpoints import check_shapes
 from fmjax.training.driver import ModelLearner
 from fmjax.training.epochs import Plan, TrainState, prefixed
+from fmjax.training.gibbs_start import start_for_sparse_ids
 from fmjax.training.method import Method
 from fmjax.training.problem import Problem
 
 GIBBS_SWEEPS, ALS_SWEEPS = 200, 30
 START_SCALE = 10  # times `model.init_scale`: a sweep sets each factor in proportion to the others
+USUAL_SIZE = 10  # Σx² of a row, up to which the factors have the usual prior and start
 WATCHED = 100  # training rows, whose scores R-hat compares
 
 
@@ -59,16 +63,16 @@ class _SweepFit(ModelLearner):
         self._groups = problem.encoder.prior_groups
         if data.groups:
             self._groups = read_groups(data.groups, features)
-        self._data = sweep_data(
+        self._data_with = partial(
+            sweep_data,
             problem.train.x,
             y,
             task=self._kind,
-            weight=problem.train.weight,
             groups=self._groups,
             executor=settings.executor,
             threads=settings.threads,
-            sample=self.samples,
         )
+        self._data = self._data_with(weight=problem.train.weight, sample=self.samples)
         if self._levels is not None and len(self._data.first_cuts) != len(self._levels) - 1:
             raise InputError("the highest value of the ordinal target is only in validation rows")
         self._init, step = self._solver()
@@ -101,12 +105,26 @@ class _SweepFit(ModelLearner):
     def _start(self, key: Any) -> Params:
         model, train = self._method.config.model, self._problem.train
         scale = START_SCALE / (2 if isinstance(train.x, Blocked) else 1)  # lets blocks learn first
+        scale *= self._shortness**0.75
         start = FactorInit(model.initializer, scale * model.init_scale, on_host=True)
         params: Any = fm.init(key, self._problem.features, 0, model.rank, start)
         if self._kind == "binary":
             rate = np.average(train.y, weights=train.weight)
             params.w0[...] = ndtri(np.clip(rate, 1e-4, 1 - 1e-4))
         return params
+
+    @cached_property
+    def _shortness(self) -> float:
+        """1 for rows up to `USUAL_SIZE`, and less for longer ones.
+
+        The pairs of a row grow as the square of its size, and so does the variance that the prior
+        gives their sum. With the usual prior and start, a wide table is fitted exactly.
+        """
+        x = self._problem.train.x
+        if self._method.rules < 2 or isinstance(x, Blocked):
+            return 1.0
+        sample = as_rows(x[:: -(-len(x) // 1000)])
+        return min(USUAL_SIZE * len(sample) / max(float(np.sum(sample.flat_values**2)), 1), 1)
 
     def _predictions(self) -> np.ndarray:
         """Of the present draw on the validation rows: probabilities, or expected targets."""
@@ -228,7 +246,14 @@ class GibbsFit(_SweepFit):
         return self.sweeps
 
     def _solver(self) -> SweepSolver:
-        return gibbs_solver(self._kind)
+        rates = Prior().rate * np.array([[1, *[self._shortness**1.5] * self._rank]])
+        return gibbs_solver(self._kind, Prior(rate=rates))
+
+    def _start(self, key: Any) -> Params:
+        usual, rows = super()._start(key), self._problem.train
+        if self._method.rules < 2 or not isinstance(rows.x, Rows):
+            return usual
+        return start_for_sparse_ids(usual, rows, self._groups, self._kind, self._data_with, key)
 
 
 class AlsFit(_SweepFit):
