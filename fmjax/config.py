@@ -61,6 +61,7 @@ class DataConfig(Reading, frozen=True, kw_only=True):
     target: Name | None = None
     weight: Name | None = None
     offset: Name | None = None
+    negative_rate: Annotated[float, Meta(gt=0, le=1)] | None = None
     task: Literal["auto", "binary", "multiclass", "regression", "ordinal", "ranking"] = "auto"
 
     columns: Names | None = None
@@ -125,6 +126,7 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     refit: bool | Auto = "auto"
     seed: Natural = 0
     start: str | None = None
+    half_life: Positive | None = None
 
     optimizer: Literal[
         "auto", "adagrad", "rowwise_adagrad", "adam", "adamw", "rmsprop", "sgd", "ftrl", "custom"

@@ -168,7 +168,7 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         for offset, part in sets:
             members, lengths, unseen[part.column] = part.encode_sets(table)
             blocks.append((members + offset, np.repeat(lengths, lengths) ** -0.5, lengths))
-        return Encoded(Rows(*_side_by_side(blocks), self.features, self.fields), unseen)
+        return Encoded(Rows(*side_by_side(blocks), self.features, self.fields), unseen)
 
     def grown(self, table: Table, sides: Sequence[Side] = ()) -> tuple[TableEncoder, np.ndarray]:
         """With the new levels of `table`; and for each feature the old one that it copies, or −1.
@@ -307,7 +307,7 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         return np.repeat(np.array(per_part or [0], np.int32), sizes or 1)
 
 
-def _side_by_side(blocks: list[tuple[Any, Any, np.ndarray]]) -> tuple[Any, Any, np.ndarray]:
+def side_by_side(blocks: list[tuple[Any, Any, np.ndarray]]) -> tuple[Any, Any, np.ndarray]:
     """CSR arrays from blocks of (ids, values, the length of each row)."""
     starts = np.append(0, np.cumsum(sum(lengths for _, _, lengths in blocks)))
     ids = np.empty(starts[-1], np.int32)

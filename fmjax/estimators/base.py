@@ -24,6 +24,7 @@ from fmjax.training.driver import fit
 from fmjax.training.method import Method
 from fmjax.training.problem import prepare
 from fmjax.training.progress import print_problem
+from fmjax.training.warm_start import passes
 from fmjax.user_code import UserCode
 
 _LISTS = {*KINDS, *LISTS, "date_parts", "metrics"}
@@ -56,6 +57,7 @@ class BaseFM(BaseEstimator):
     def fold_in(self, interactions: Any) -> Self:
         """Learn the new users of these rows, and change nothing else."""
         self.model_ = self._fitted().fold_in(interactions)
+        self.__dict__.pop("_first_rows", None)  # starting again from those would lose these users
         return self
 
     def explain(self, X: Any, **options: Any) -> Any:
@@ -88,9 +90,9 @@ class BaseFM(BaseEstimator):
         values["task"] = "ordinal" if values.get("ordinal") else self._task
         values["groups"] = values.get("groups") and os.fspath(values["groups"])
         if update:
-            if values["solver"] != "optax":
-                raise InputError("partial_fit needs solver='optax'")
-            values["epochs"] = 1
+            if values["solver"] != "optax" or values["name"] == "auto":
+                raise InputError("partial_fit needs solver='optax', and a model other than 'auto'")
+            values["epochs"] = passes(values["half_life"])
         tables = {
             table: {
                 key: values[key] for key in kind.__struct_fields__ if values.get(key) is not None

@@ -25,6 +25,7 @@ from fmjax.metrics import sign
 from fmjax.models.layers import without_moments
 from fmjax.rows import Dataset
 from fmjax.training.checkpoints import Checkpoints
+from fmjax.training.downsampling import restored
 from fmjax.training.driver import fit
 from fmjax.training.method import Method
 from fmjax.training.problem import Problem, prepare
@@ -97,13 +98,18 @@ def load_job(method: Method) -> Job:
 def job_of(inputs: Inputs, method: Method) -> Job:
     test, update = inputs.test, method.start is not None
     problem = prepare(inputs.train, inputs.validation, method, sides=inputs.sides, update=update)
+    if test and method.config.data.negative_rate and not method.config.data.test:  # split off
+        test = restored(test, problem.target.encode(test.y), method.config)  # type: ignore[union-attr]
     return Job(problem, (lambda m: m.evaluate_parts([test])) if test else None, inputs.headerless)
 
 
 def _tallied(model: Fitted, parts: Iterable[Dataset]) -> dict[str, Any]:
+    """The evaluation on parts of the training file."""
     tally = Tally(model.task, model.record.baseline)
     for part in parts:
-        tally.add(model.predictor.for_metrics(part.x), part, {})
+        tally.add(
+            model.predictor.for_metrics(part.x), restored(part, part.targets, model.config), {}
+        )
     return tally.result()
 
 

@@ -41,6 +41,8 @@ def print_run(metrics: dict[str, Any], folder: Path | None) -> None:
     kept = f"kept epoch {metrics['best_epoch']} of {metrics['epochs']}"
     if "draws" in metrics:
         kept = f"kept {metrics['draws']} draws of {metrics['epochs']} sweeps"
+    if "members" in metrics:
+        kept = "chose " + " + ".join(f"{m['weight']:.2f} × {m['name']}" for m in metrics["members"])
     if found := metrics.get("r_hat"):
         print("R-hat: " + ", ".join(f"{k.replace('_', ' ')} {v:.2f}" for k, v in found.items()))
     print(f"{kept}{refit}; {metrics['seconds']:.1f} s")

@@ -34,6 +34,8 @@ def run_body(run: Any, curves: str | None = None) -> str:
     if "draws" in m:
         r_hat = (f"{k.replace('_', ' ')} {v:.2f}" for k, v in m.get("r_hat", {}).items())
         kept = f"{m['draws']} draws of {m['epochs']} sweeps were kept. R-hat: {', '.join(r_hat)}."
+    if "candidates" in m:
+        kept = f"Each epoch below is a candidate: {'; '.join(m['candidates'])}."
     summary = (
         f"{repr(run.model)[7:-1]}. {kept} It took {m['seconds']:.1f} s on the {m['executor']} "
         f"executor ({m['executor_reason']})."

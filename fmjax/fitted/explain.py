@@ -207,7 +207,7 @@ def _within(model: Any) -> bool:
 
 
 def _outputs(model: Any) -> list[Params]:
-    if model.target.task != "multiclass" or model.config.model.name != "fm":
+    if model.target.task != "multiclass" or not model.is_fm:
         return [model.fm_params()]
     w0, w, v = model.params
     return [Params(w0[c], w[:, c], v[:, c]) for c in range(len(w0))]

@@ -32,7 +32,7 @@ def fold_in(model: Any, examples: Examples) -> tuple[Record, dict[str, int]]:
     Known users are learnt anew only where their history is kept: by a ranker without context.
     """
     record = model.record
-    if model.config.model.name != "fm":
+    if not model.is_fm or record.blend:
         raise InputError("folding in needs a second-order FM (model.name = 'fm')")
     finder = model.recommender()
     ranks = model.target.task == "ranking"

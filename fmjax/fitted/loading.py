@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 from fmjax.arrays import all_finite
+from fmjax.data.derived import check_blocks
 from fmjax.errors import InputError
 from fmjax.files import StrPath
 from fmjax.fitted import storage
@@ -47,6 +48,8 @@ def _check_shapes(fitted: Fitted) -> None:
     """The kernels trust these sizes, so a file must not lie about them."""
     record, encoder, model = fitted.record, fitted.encoder, fitted.model
     encoder.check()
+    check_blocks(fitted.derived, encoder.features)
+    features = encoder.features + fitted.crosses + sum(len(b.groups) for b in fitted.derived)
     fitted.target.check()
     if record.catalogue is not None:
         record.catalogue.check(encoder)
@@ -64,15 +67,20 @@ def _check_shapes(fitted: Fitted) -> None:
         tables = len(jax.tree.leaves(split(model.tables, model.tables)[1]))
         shapes = progress.counts.shape, progress.l2.shape[:-1]
         narrow = progress.l2.size < tables * len(getattr(encoder, "parts", ()))
-        if shapes != ((encoder.features + fitted.crosses,), (tables,)) or narrow:
+        if shapes != ((features,), (tables,)) or narrow:
             raise InputError("the counts and penalties do not match the tables")
-    if fitted.config.model.name != "fm" and (record.normalized or posterior or record.background):
+    if not fitted.is_fm and (record.normalized or posterior or record.background):
         raise InputError("it holds parts that only the model fm has")
 
     small = model.init(jax.random.key(0), 1, len(encoder.columns), fitted.config.model.rank)
     trees = map(jax.tree.leaves, (model.tables, small, fitted.params))
     for table, like, array in zip(*trees, strict=True):
-        shape = (encoder.features + fitted.crosses, *like.shape[1:]) if table else like.shape
+        shape = (features, *like.shape[1:]) if table else like.shape
+        if record.blend and like.ndim > record.params["w"].ndim:
+            shape = (
+                *shape[:-1],
+                max(array.shape[-1:], default=0) or 1,
+            )  # its members' ranks add up
         if array.shape != shape or array.dtype.kind != like.dtype.kind:
             raise InputError(f"an array has the shape {array.shape} where the model has {shape}")
         if not all_finite(array):

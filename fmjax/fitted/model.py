@@ -14,6 +14,7 @@ import numpy as np
 from fmjax import markup, objectives, user_code
 from fmjax.arrays import all_finite
 from fmjax.config import READING_KEYS, Config, DataConfig, convert
+from fmjax.data.derived import Leaves, with_derived
 from fmjax.data.examples import Examples, concatenate
 from fmjax.data.groups import auc_groups
 from fmjax.data.target import Target
@@ -33,6 +34,7 @@ from fmjax.io.table import Table
 from fmjax.models import registry
 from fmjax.models.fm import FM
 from fmjax.models.forms import Params
+from fmjax.models.hofm import hofm
 from fmjax.models.interface import Model, Tree, stacked
 from fmjax.objectives import Objective, Task
 from fmjax.rows import Dataset, Rows
@@ -46,6 +48,8 @@ class Fitted(RequestReader):
 
     Attributes:
         model: the `Model` that scores with them.
+        is_fm: that is the second-order FM, over the encoder's features alone.
+        derived: the blocks of crosses and leaves that `auto` added to those features.
         encoder: turns raw input into rows.
         target: the task, the classes, and the scaling of a regression.
         reading: the keys given to `with_reading`.
@@ -57,7 +61,12 @@ class Fitted(RequestReader):
     ) -> None:
         super().__init__(record, reading or {})
         self.code = UserCode(*(code or ())[:2])  # the model and the loss
-        model = self.code.model or registry.build(self.config.model)
+        if record.blend:
+            model = hofm(3) if "v3" in record.params else FM
+        else:
+            model = self.code.model or registry.build(self.config.model)
+        self.derived = record.blend.derived if record.blend else []
+        self.is_fm = model == FM and not self.derived and self.code.model is None
         self.model = with_outputs(model.current(), self.target)
         if record.posterior is not None:
             self.model = stacked(FM, record.posterior.noise.size)
@@ -148,12 +157,16 @@ class Fitted(RequestReader):
     @property
     def feature_names(self) -> list[str]:
         """The name of each row of the tables, such as `carrier=UA`."""
-        return self.encoder.feature_names() + [f"cross #{i}" for i in range(self.crosses)]
+        added = [f"cross #{i}" for i in range(self.crosses)]
+        for block in self.derived:
+            kind = "leaf" if isinstance(block, Leaves) else "cross"
+            added += [f"{kind} #{len(added) + i}" for i in range(len(block.groups))]
+        return self.encoder.feature_names() + added
 
     def encode(self, X: Any) -> Rows | np.ndarray:
         """The ids and values that the model sees; a matrix for the dense form."""
         x = self.encoded(X, blocked=False).x
-        return x[0] if self.record.normalized else x
+        return x[0] if self.record.normalized else with_derived(x, self.derived)
 
     def unseen(self, X: Any) -> dict[str, int]:
         """For each column, the number of rows with a value that training did not meet."""
@@ -273,7 +286,12 @@ class Fitted(RequestReader):
         ordinal target it is the latent score, less the mean of the cuts. A ranker leaves out the
         pairs within the query and within the item.
         """
-        if self.config.model.name != "fm" or self.target.task == "multiclass":
+        if self.record.blend and not self.is_fm:
+            raise InputError(
+                f"auto chose {self.record.blend.describe()}, which does not split by column: "
+                "explaining and recommending need model='fm'"
+            )
+        if not self.is_fm or self.target.task == "multiclass":
             raise InputError("this needs a second-order FM (model.name = 'fm') with one output")
         w0, w, v = self._params
         scale = self.target.scale
@@ -307,13 +325,15 @@ class Fitted(RequestReader):
         storage.write(self.record, path)
 
     def describe(self) -> list[tuple[str, str]]:
-        """The name and the inferred type of each column, and of the target."""
-        return [*self.encoder.describe(), (self.target.column, self.target.describe())]
+        """The name and the inferred type of each column and the target; and what `auto` chose."""
+        chosen = [("(model)", self.record.blend.describe())] if self.record.blend else []
+        return [*self.encoder.describe(), (self.target.column, self.target.describe()), *chosen]
 
     def __repr__(self) -> str:
         model = self.config.model
         size = f"rank {model.rank}, {self.encoder.features:,} features"
-        return f"<fmjax {model.name}, {self.target.task}, {size}>"
+        name = f"auto: {self.record.blend.describe()}" if self.record.blend else model.name
+        return f"<fmjax {name}, {self.target.task}, {size}>"
 
     def _repr_html_(self) -> str:
         return markup.table([("column", "taken for"), *self.describe()], repr(self)[1:-1])

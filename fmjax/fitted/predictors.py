@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fmjax import links
+from fmjax.data.derived import with_derived
 from fmjax.errors import InputError
 from fmjax.executors.scoring import Scorer
 from fmjax.fitted.record import Record
@@ -29,6 +30,7 @@ class Predictor:
 
     def scores(self, x: Any) -> np.ndarray:
         """Raw scores of encoded rows, on the scale of training and without offsets."""
+        x = with_derived(x, self._record.blend.derived) if self._record.blend else x
         scores = self._scorer(x).astype(np.float64)
         return scores if self._record.clip is None else scores.clip(*self._record.clip)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from fmjax.config import Config
 from fmjax.data.catalogue import Catalogue
+from fmjax.data.derived import Block
 from fmjax.data.encoding import Encoder
 from fmjax.data.target import Target
 
@@ -53,6 +54,24 @@ class Background(msgspec.Struct, eq=False):
     vectors: np.ndarray
 
 
+class Member(msgspec.Struct):
+    """A candidate that `auto` kept, and its share of the raw score."""
+
+    name: str
+    weight: float
+
+
+class Blend(msgspec.Struct, eq=False):
+    """What `auto` chose. The features of `derived` follow the encoder's in the tables."""
+
+    members: list[Member]
+    derived: list[Block]
+
+    def describe(self) -> str:
+        members = sorted(self.members, key=lambda member: -member.weight)
+        return " + ".join(f"{member.weight:.2f} × {member.name}" for member in members)
+
+
 class Record(msgspec.Struct, eq=False, kw_only=True):
     """
     Attributes:
@@ -80,3 +99,4 @@ class Record(msgspec.Struct, eq=False, kw_only=True):
     posterior: Posterior | None = None
     catalogue: Catalogue | None = None
     background: Background | None = None
+    blend: Blend | None = None

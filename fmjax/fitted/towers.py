@@ -25,7 +25,7 @@ class Towers:
 
     def __init__(self, model: Any, user: Any = None, item: Any = None) -> None:
         self._model, encoder, known = model, model.encoder, model.record.catalogue
-        self._is_fm = model.config.model.name == "fm" or model.target.task != "ranking"
+        self._is_fm = model.is_fm or model.target.task != "ranking"
         self._params = model.fm_params() if self._is_fm else model.params
         if not isinstance(encoder, TableEncoder):
             raise InputError("recommending needs a model trained on a table of users and items")

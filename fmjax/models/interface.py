@@ -108,6 +108,19 @@ def float_type(params: Tree) -> Any:
     return np.float64 if np.dtype(np.float64) in kinds else np.float32
 
 
+def bias_of(params: Tree) -> Any:
+    """The parameter named w0, which adds to every score; None if there is none."""
+    return params.get("w0") if isinstance(params, dict) else getattr(params, "w0", None)
+
+
+def shift_bias(params: Tree, amount: float) -> Tree:
+    """The parameters with `amount` added to w0."""
+    if not amount:
+        return params
+    w0 = np.asarray(bias_of(params) + np.float32(amount))
+    return params | {"w0": w0} if isinstance(params, dict) else params._replace(w0=w0)
+
+
 def pooled_score(tables: Tree, pool: Pool) -> Score:
     """The score that `pool` describes."""
 

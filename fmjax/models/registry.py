@@ -26,6 +26,13 @@ from fmjax.models.xdeepfm import xdeepfm
 
 CUSTOM = "custom"  # the name under which the user's own unregistered code is saved
 
+AUTO = "auto"
+
+
+def _chosen_in_training() -> Model:
+    raise InputError("auto is chosen while an estimator or a config fits a classifier or regressor")
+
+
 # Each builds its model. Its parameters are keys of `[model]`, or else of `model.options`.
 MODELS: dict[str, Callable[..., Model]] = {
     "fm": lambda: FM,
@@ -40,6 +47,7 @@ MODELS: dict[str, Callable[..., Model]] = {
     "dcnv2": dcnv2,
     "linear": lambda: LINEAR,
     "poly2": lambda buckets=None: LINEAR,  # over the rows of `fmjax.data.crosses`
+    AUTO: _chosen_in_training,
 }
 BUILT_IN = frozenset(MODELS)
 # The keys of `[model]` that only some models take.

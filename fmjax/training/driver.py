@@ -61,6 +61,12 @@ class ModelLearner(Learner):
     `epochs` is None in the first run, and in a refit the number of epochs that the first one kept.
     """
 
+    state: TrainState
+
+    def improved(self) -> "ModelLearner":
+        """Once the first run has finished: itself, or a better run that has a `state` too."""
+        return self
+
     def model(self) -> Fitted:
         """The fitted model, once it has finished."""
         raise NotImplementedError
@@ -88,6 +94,9 @@ def fit(
     if state.first is None:  # else the checkpoint is from the refit
         learner = method.solver.make_learner(problem, method, state, None)
         kept = run_epochs(learner, state, checkpoints, progress)
+        if (better := learner.improved()) is not learner:
+            learner, state = better, better.state
+            kept = state.best_epoch
         first = {
             "history": state.history,
             "best_epoch": learner.reported_epoch(kept),
@@ -95,7 +104,7 @@ def fit(
             "diagnostics": learner.diagnostics(),
         }
         if refits:
-            del learner  # frees its tables before the refit makes its own
+            del learner, better  # frees its tables before the refit makes its own
             state = TrainState(penalties=state.penalties, first=first)
     if state.first is not None:
         first = state.first
@@ -106,7 +115,7 @@ def fit(
         first["validation"] = problem.evaluate(model)
     rows = problem.sample(model)
     _check_scores(model, rows, learner, state)
-    if model.config.model.name == "fm":
+    if model.is_fm:
         model.record.background = background_of(model, rows.x, rows.weight)
     return Fit(model, **first, refitted=refits, executor=learner.executor, reason=learner.reason)
 

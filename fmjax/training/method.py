@@ -97,7 +97,7 @@ def idle_settings(config: Config) -> set[str]:
     if model.name in registry.MODELS:
         own = registry.settings_of(model.name)
         idle |= {f"options.{key}" for key in model.options or () if key not in own}
-        if any(key in changed(config) for key in DENSE_KEYS):
+        if model.name != registry.AUTO and any(key in changed(config) for key in DENSE_KEYS):
             options = {k: v for k, v in (model.options or {}).items() if k in own}
             built = registry.build(with_keys(config, options=options).model)
             idle |= set() if any(jax.tree.leaves(dense_marks(built))) else set(DENSE_KEYS)
@@ -106,7 +106,8 @@ def idle_settings(config: Config) -> set[str]:
         idle |= {f"loss_options.{key}" for key in train.loss_options or () if key not in own}
     if train.solver in SOLVERS and config.data.task != "ranking":
         others = TABLE_OF.keys() - {"name", "loss"}  # to drop these would change the method
-        idle |= {key for key in others if not takes(SOLVERS[train.solver], key)}
+        solver = SOLVERS["the model auto" if model.name == registry.AUTO else train.solver]
+        idle |= {key for key in others if not takes(solver, key)}
     return idle
 
 
@@ -134,7 +135,8 @@ def _reasons_to_refuse(config: Config) -> dict[str, str]:
 
 def _check_code(solver: Solver, code: UserCode, name: str) -> None:
     for kind in [kind for kind in code.given if kind not in solver.takes_code]:
-        raise InputError(f"{name} fits only the model fm, and takes no {kind} of your own")
+        what = "the model auto" if "name" in solver.keys else f"{name} fits only the model fm, and"
+        raise InputError(f"{what} takes no {kind} of your own")
 
 
 def _check_ranking_model(config: Config, code: UserCode) -> None:
@@ -161,8 +163,9 @@ def _check_metrics(config: Config) -> None:
 def _check_start(
     start: Fitted, config: Config, solver: Solver, objective: Objective | None
 ) -> None:
-    if not takes(solver, "start") or start.record.posterior or config.model.name == "poly2":
-        raise InputError("only the solver optax can go on training, and not with poly2")
+    is_fixed = start.record.posterior or start.record.blend or config.model.name == "poly2"
+    if is_fixed or not takes(solver, "start"):
+        raise InputError("only the solver optax can go on training, and not with poly2 or auto")
     if start.target.task == "ranking":
         raise InputError("a ranker cannot go on training; fit it again, or fold in new users")
     default = objectives.DEFAULT_LOSS[start.target.task]

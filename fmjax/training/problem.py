@@ -1,7 +1,7 @@
 """From raw examples to encoded rows, split into those to train, tune and validate on."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -26,8 +26,10 @@ from fmjax.fitted.model import Fitted, task_of, to_arrays, without_paths
 from fmjax.fitted.record import Record
 from fmjax.io.table import Sparse
 from fmjax.machine import check_fits
+from fmjax.models.interface import shift_bias
 from fmjax.objectives import Task
 from fmjax.rows import Dataset, entry_count
+from fmjax.training.downsampling import check_negative_rate, log_negative_rate, restored
 from fmjax.training.folds import FOLDS
 from fmjax.training.method import Method
 from fmjax.training.rank_problem import RankProblem
@@ -53,7 +55,7 @@ class Problem:
         folds: the fold of each row, if they are few and the split is ours to choose.
         unmatched: for each side table, the number of rows with no key in it.
         origin: when going on from a model, the old feature that each one copies, or −1.
-        crosses: the features after the encoder's, into which pairs are hashed.
+        added_groups: for each feature after the encoder's, such as a cross, its penalty's number.
         catalogue: the users and items, if the columns show them.
     """
 
@@ -67,7 +69,7 @@ class Problem:
     tuning_rows: Dataset | None = None
     folds: np.ndarray | None = None
     origin: np.ndarray | None = None
-    crosses: int = 0
+    added_groups: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
     shards: Shards | None = None
     catalogue: Catalogue | None = None
 
@@ -78,13 +80,13 @@ class Problem:
 
     @property
     def features(self) -> int:
-        return self.encoder.features + self.crosses
+        return self.encoder.features + len(self.added_groups)
 
     @property
     def groups(self) -> np.ndarray:
         """The features that share a penalty or a prior."""
         groups = self.encoder.groups
-        return np.append(groups, np.full(self.crosses, groups.max() + 1, groups.dtype))
+        return np.append(groups, groups.max() + 1 + self.added_groups).astype(groups.dtype)
 
     @property
     def entries(self) -> int:
@@ -117,27 +119,46 @@ class Problem:
     def whole(self) -> "Problem":
         return replace(self, mask=None, given=None, tuning_mask=None, folds=None)
 
+    def extended(self, extend: Callable[[Any], Any], groups: np.ndarray) -> "Problem":
+        """With the features that `extend` adds to the rows; `groups` are their `added_groups`."""
+        everything = self.everything._replace(x=extend(self.everything.x))
+        given = self.given and self.given._replace(x=extend(self.given.x))
+        return replace(self, everything=everything, given=given, added_groups=groups)
+
     def evaluate(self, model: Fitted) -> dict[str, Any] | None:
         if (rows := self.validation) is None:
             return None
+        rows = restored(rows, rows.targets, model.config)
         return measure(model.task, model.record.baseline, model.predictor.for_metrics(rows.x), rows)
+
+    def measured(self, method: Method, scores: np.ndarray, rows: Dataset) -> dict[str, Any]:
+        """As `evaluate`, from the scores that parameters in training give some held-out rows."""
+        scores = scores + log_negative_rate(method.config)
+        rows = restored(rows, rows.targets, method.config)
+        return measure(self.task(method), self._baseline(method), scores, rows)
+
+    def _baseline(self, method: Method) -> list[float]:
+        best = self.task(method).best_constant(*self.train[1:3])
+        return np.ravel(best + log_negative_rate(method.config)).tolist()
 
     def sample(self, model: Fitted) -> Dataset:
         return self.everything
 
     def task(self, method: Method) -> Task:
-        return task_of(method.config, self.target, method.objective)
+        task = task_of(method.config, self.target, method.objective)
+        check_negative_rate(method.config, task)
+        return task
 
     def fitted(self, method: Method, params: Any, **more: Any) -> Fitted:
         """The model with these parameters. `more` are further fields of its record."""
-        method = method.with_keys(buckets=self.crosses) if self.crosses else method
-        baseline = self.task(method).best_constant(*self.train[1:3])
+        if method.config.model.name == "poly2":
+            method = method.with_keys(buckets=len(self.added_groups))
         record = Record(
             config=without_paths(method.config),
             encoder=self.encoder,
             target=self.target,
-            params=to_arrays(params),
-            baseline=np.ravel(baseline).tolist(),
+            params=to_arrays(shift_bias(params, log_negative_rate(method.config))),
+            baseline=self._baseline(method),
             loss_probe=self.task(method).probe() if method.code.loss else None,
             catalogue=self.catalogue,
             headerless=method.start.record.headerless if method.start else None,
@@ -287,8 +308,4 @@ def _grown_schema(start: Fitted, train: Examples, sides: Sequence[Side]) -> tupl
 
 def _crossed(problem: Problem, method: Method) -> Problem:
     buckets = method.config.model.buckets or default_buckets(problem.everything.x)
-    everything, given = (
-        rows and rows._replace(x=with_crosses(rows.x, buckets))
-        for rows in (problem.everything, problem.given)
-    )
-    return replace(problem, everything=everything, given=given, crosses=buckets)  # type: ignore[arg-type]
+    return problem.extended(lambda x: with_crosses(x, buckets), np.zeros(buckets, np.int32))

@@ -51,15 +51,22 @@ def _keys(*groups: str) -> frozenset[str]:
     return frozenset(" ".join(groups).split())
 
 
+# A name with spaces follows from other settings; the rest are values of `train.solver`.
 SOLVERS = {
     "optax": Solver(
         "fmjax.training.fit_sgd:SgdFit",
         _keys(
             _TARGET + _STOPPING + _STEPS,
             "name options order hidden buckets loss loss_options offset l2 average gradient",
-            "dropout batch_norm devices shard_tables start stream",
+            "dropout batch_norm devices shard_tables start half_life stream negative_rate",
         ),
         takes_code=UserCode._fields,
+        holds_out=True,
+    ),
+    "the model auto": Solver(
+        "fmjax.training.fit_auto:AutoFit",
+        _keys(_TARGET, "name loss loss_options offset negative_rate patience monitor"),
+        takes_code=("loss",),
         holds_out=True,
     ),
     "gibbs": Solver(
@@ -117,16 +124,20 @@ def choose_solver(config: Config, has_sides: bool = False) -> Solver:
         needs_steps = has_features or given.keys() & (sampled.keys - als.keys)
         by_als = config.train.loss == "als" or (config.train.loss is None and not needs_steps)
         name = "ranking by ALS" if by_als else "ranking by sampled negatives"
-    elif name not in SOLVERS or SOLVERS[name].ranks:
-        names = ", ".join(name for name, solver in SOLVERS.items() if not solver.ranks)
+    elif name not in SOLVERS or " " in name:
+        names = ", ".join(name for name in SOLVERS if " " not in name)
         raise InputError(f"train.solver must be one of {names}, not {name!r}")
+    elif (name, config.model.name) == ("optax", "auto"):
+        name = "the model auto"
+        if not config.train.early_stopping:
+            raise InputError("train.early_stopping cannot be turned off for the model auto")
     solver = SOLVERS[name]
     if config.data.task not in solver.tasks:
         able = " or ".join(n for n, other in SOLVERS.items() if config.data.task in other.tasks)
         raise InputError(f"{config.data.task} targets need the solver {able}")
     for key in given:
         if not takes(solver, key):
-            what = name if solver.ranks else f"the solver {name}"
+            what = name if " " in name else f"the solver {name}"
             only_fm = ", which fits only the model fm" * (key == "name")
             raise InputError(f"{TABLE_OF[key]}.{key} does not apply to {what}{only_fm}")
     return solver

@@ -12,6 +12,7 @@ import optax
 
 from fmjax.fitted.model import from_arrays, to_arrays
 from fmjax.fitted.record import Arrays, Progress
+from fmjax.models.interface import Tree
 from fmjax.solvers.optimizers import NamedState
 
 
@@ -25,6 +26,33 @@ def grown(table: np.ndarray, origin: Any) -> np.ndarray:
 def counts(earlier: np.ndarray, origin: Any) -> np.ndarray:
     """The weight of the rows that held each feature so far. A new level has had none."""
     return np.where(_is_old(origin), earlier[origin], 0)
+
+
+def passes(half_life: float | None) -> int:
+    """Over an update's rows, by default. With a half-life they are fitted, and then `mixed` in."""
+    return 5 if half_life else 1
+
+
+def aged(counts: np.ndarray, rows: float, new_rows: float, half_life: float) -> np.ndarray:
+    """The counts of `rows` earlier rows, once `new_rows` more have come.
+
+    Earlier rows are taken to have come one by one, so they weigh at most half_life / ln 2 in all.
+    """
+    return counts * min(half_life / np.log(2) / max(rows, 1e-30), 1) * 0.5 ** (new_rows / half_life)
+
+
+def mixed(tables: Tree, old: Tree, new: Tree, shares: np.ndarray, share: float) -> Tree:
+    """Move each row of the tables from old to new by its entry of `shares`; the rest by `share`.
+
+    If the loss were quadratic in each feature, this would minimise it over the old and the new rows
+    together, each with its weight.
+    """
+
+    def one(is_table: bool, before: np.ndarray, after: Any) -> np.ndarray:
+        step = shares.reshape(-1, *[1] * (before.ndim - 1)) if is_table else share
+        return np.asarray(before + step * (np.asarray(after) - before), before.dtype)
+
+    return jax.tree.map(one, tables, old, new)
 
 
 def saved_state(state: Any) -> Arrays:

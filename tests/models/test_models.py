@@ -18,6 +18,7 @@ from fmjax.models.registry import MODELS
 
 TRAIN, TEST = clicks(2000), clicks(500, seed=1)
 FIELDS, RANK = 6, 3
+NAMES = [name for name in MODELS if name != "auto"]
 
 
 def layer(kernel, h):
@@ -86,7 +87,7 @@ def fielded_rows(rng, count):
     return replace(ragged_rows(rng, count, 12), fields=rng.integers(0, FIELDS, 12, np.int32))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_score_is_the_definition_with_any_padding(name, rng):
     rows = fielded_rows(rng, 8)
     model, params = random_model(name, rows.features, rng)
@@ -97,7 +98,7 @@ def test_the_score_is_the_definition_with_any_padding(name, rng):
         np.testing.assert_allclose(found, expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_gradient_matches_finite_differences(name, rng):
     model, params = random_model(name, 4, rng)
     x, fields = rng.normal(size=4), np.array([0, 2, 2, 5])
@@ -121,7 +122,7 @@ def test_the_fused_step_equals_xla_and_threads_change_no_bit(name, ragged, rng):
         np.testing.assert_allclose(one[key], xla[key], atol=2e-5)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", NAMES)
 def test_it_learns_a_planted_signal_and_survives_saving(name, tmp_path):
     model = fmjax.FMRegressor(model=name, rank=4, epochs=25, numbers="scaled")
     fit = model.fit(TRAIN[FEATURES], TRAIN.rating).score(TEST, TEST.rating)

@@ -17,6 +17,7 @@ Y = (X.user < "f") * (X.item < "d") + _rng.normal(0, 0.3, len(X))
 
 BASES = {
     "optax": {"solver": "optax", "l2": 1.0, "average": False, "epochs": 3},
+    "the model auto": {"model": "auto", "early_stopping": True, "epochs": 3},
     "gibbs": {"solver": "gibbs", "epochs": 12},
     "als": {"solver": "als", "epochs": 3},
     "ranking by ALS": {"loss": "als", "epochs": 3},
@@ -59,7 +60,7 @@ OTHER = {
 }
 # These choose how or where the same result is computed, or act on validation rows.
 ELSEWHERE = "solver loss early_stopping patience monitor metrics refit start gradient updates "
-ELSEWHERE += "executor threads devices shard_tables checkpoint_seconds name options seed"
+ELSEWHERE += "executor threads devices shard_tables checkpoint_seconds half_life name options seed"
 
 
 def vectors(solver, **keys):
