@@ -14,6 +14,7 @@ from fmjax.data.examples import Examples
 from fmjax.data.target import Target
 from fmjax.errors import InputError
 from fmjax.estimators.base import BaseFM, checked
+from fmjax.estimators.first_rows import ENOUGH_ROWS, FirstRows
 from fmjax.estimators.parameters import with_parameters
 from fmjax.files import StrPath
 from fmjax.fitted.loading import load
@@ -44,7 +45,7 @@ class _Estimator(BaseFM):
         history_: a row for each epoch.
         best_epoch_: the epoch that was kept.
         validation_: the evaluation on the validation rows, beside a constant baseline's.
-        diagnostics_: a Gibbs sampler's number of draws, and R-hat.
+        diagnostics_: a Gibbs sampler's number of draws, and R-hat; or what `auto` chose.
     """
 
     rank: int = 16
@@ -65,7 +66,18 @@ class _Estimator(BaseFM):
             X: a pandas or polars frame, an array, or a SciPy sparse matrix.
             eval_set: (X, y) or (X, y, weight) to stop early on. Without it, rows are held out.
         """
-        return self._fit(X, y, sample_weight, eval_set, None, None, update=False)
+        method = choose_method(*self._settings())
+        train = Examples.of(checked(X, fitting=True), _targets(y), sample_weight)
+        if isinstance(eval_set, list) and len(eval_set) == 1:  # as gradient-boosting tools take it
+            eval_set = eval_set[0]
+        validation = None
+        if eval_set is not None:
+            if not isinstance(eval_set, tuple | list) or len(eval_set) not in (2, 3):
+                raise InputError("eval_set must be (X, y) or (X, y, sample_weight)")
+            validation = Examples.of(checked(eval_set[0]), _targets(eval_set[1]), *eval_set[2:])
+        self._adopt(self._train(method, train, validation, target=self._target(_targets(y), None)))
+        self._first_rows: FirstRows | None = None
+        return self
 
     @classmethod
     def load(cls, path: StrPath, model: Any = None, loss: Any = None) -> Self:
@@ -83,7 +95,7 @@ class _Estimator(BaseFM):
         values |= {"model": model or config.model.name, "random_state": config.train.seed}
         values |= {"loss": loss or config.train.loss, "model_options": config.model.options}
         values["ordinal"] = config.data.task == "ordinal"
-        return cls(**values)._adopt(fitted, getattr(fitted.encoder, "inputs", None))
+        return cls(**values)._adopt(fitted)
 
     def predict(self, X: Any) -> np.ndarray:
         """Labels, or the predictions of a regression."""
@@ -101,28 +113,27 @@ class _Estimator(BaseFM):
         """For each column, the number of rows with a value that training did not meet."""
         return self._fitted().unseen(self._input(X))
 
-    def _fit(
-        self, X: Any, y: Any, weight: Any, eval_set: Any, classes: Any, start: Any, update: bool
-    ) -> Self:
-        method = choose_method(*self._settings(update), start)
-        source = self._input(X, update) if start else checked(X, fitting=True)
-        train = Examples.of(source, _targets(y), weight)
-        if isinstance(eval_set, list) and len(eval_set) == 1:  # as gradient-boosting tools take it
-            eval_set = eval_set[0]
-        validation = None
-        if eval_set is not None:
-            if not isinstance(eval_set, tuple | list) or len(eval_set) not in (2, 3):
-                raise InputError("eval_set must be (X, y) or (X, y, sample_weight)")
-            validation = Examples.of(checked(eval_set[0]), _targets(eval_set[1]), *eval_set[2:])
-        target = None if start else self._target(_targets(y), classes)
-        fitted = self._train(method, train, validation, target=target, update=update)
-        return self._adopt(fitted, getattr(fitted.encoder, "inputs", None))
+    def _update(self, X: Any, y: Any, weight: Any, classes: Any) -> Self:
+        """Go on from the model; or start again, if its schema is from far fewer rows than now."""
+        start, y = getattr(self, "model_", None), _targets(y)
+        method = choose_method(*self._settings(update=True), start)
+        source = self._input(X, may_grow=True) if start else checked(X, fitting=True)
+        train, first = Examples.of(source, y, weight), getattr(self, "_first_rows", None)
+        if first or not start:
+            first = (first or FirstRows()).added(start.broadcast(X) if start else X, y, weight)
+        if start and first and first.inferred == first.rows:
+            train, classes = first.examples(start.encoder), start.classes_
+            method = method._replace(start=None)
+        target = None if method.start else self._target(y, classes)
+        self._adopt(self._train(method, train, None, target=target, update=True))
+        self._first_rows = first if first and first.inferred < ENOUGH_ROWS else None
+        return self
 
     def _target(self, y: np.ndarray, classes: Any) -> Target | None:
         return None
 
-    def _adopt(self, fitted: Fitted, names: list[str] | None) -> Self:
-        self.model_ = fitted
+    def _adopt(self, fitted: Fitted) -> Self:
+        self.model_, names = fitted, getattr(fitted.encoder, "inputs", None)
         self.n_features_in_ = fitted.encoder.features if names is None else len(names)
         self.__dict__.pop("feature_names_in_", None)
         if names and not all(map(str.isdecimal, names)):
@@ -176,7 +187,7 @@ class FMClassifier(ClassifierMixin, _Estimator):
         start = getattr(self, "model_", None)
         if start and classes is not None and not np.array_equal(np.unique(classes), self.classes_):
             raise InputError(f"classes={classes} differs from the first call's {self.classes_}")
-        return self._fit(X, y, sample_weight, None, classes, start, update=True)
+        return self._update(X, y, sample_weight, classes)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Logits: [rows] for the second of two classes, else [rows, classes]."""
@@ -227,9 +238,7 @@ class FMRegressor(RegressorMixin, _Estimator):
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One more pass, over these rows. New categories get new rows of the tables."""
-        return self._fit(
-            X, y, sample_weight, None, None, getattr(self, "model_", None), update=True
-        )
+        return self._update(X, y, sample_weight, None)
 
 
 def _targets(y: Any) -> np.ndarray:

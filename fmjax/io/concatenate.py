@@ -75,7 +75,7 @@ def join_rows(parts: Sequence[Rows]) -> Rows:
 
 
 def _sparse(sources: Sequence[Any]) -> Source:
-    labels = join_columns([source.labels for source in sources])
+    labels = None if sources[0].labels is None else join_columns([s.labels for s in sources])
     return replace(sources[0], rows=join_rows([source.rows for source in sources]), labels=labels)
 
 
