@@ -289,7 +289,7 @@ class Fitted(RequestReader):
         if self.record.blend and not self.is_fm:
             raise InputError(
                 f"auto chose {self.record.blend.describe()}, which does not split by column: "
-                "explaining and recommending need model='fm'"
+                "explaining, recommending and exporting need model='fm'"
             )
         if not self.is_fm or self.target.task == "multiclass":
             raise InputError("this needs a second-order FM (model.name = 'fm') with one output")

@@ -53,7 +53,7 @@ def slots_of(encoder: Encoder, rows: Rows) -> Slots:
                 own = slice(at := offset + (len(part.knots) + 1) // 2, at + part.missing)
             if not isinstance(part, Category):
                 scores[own], slots[own] = 1, used + np.arange(own.stop - own.start)
-                used += own.stop - own.start
+                used += int(own.stop - own.start)
             elif part.part != "exact":
                 learnt.append(used)
                 single += [used] * (not part.delimiter)

@@ -76,7 +76,8 @@ def test_its_score_is_the_weighted_mean_of_its_members(monkeypatch):
         each = [fmjax.Params(**p) if candidate.model == "fm" else p for p in each]
         total += weight * np.column_stack([fmjax.Scorer(p, model=own)(extended) for p in each])
     assert len(members) == 6
-    np.testing.assert_allclose(fitted.decision_function(x), total, atol=1e-4)
+    copy = pickle.loads(pickle.dumps(fitted))  # with every kind of derived feature
+    np.testing.assert_allclose(copy.decision_function(x), total, atol=1e-4)
 
 
 def test_each_combination_that_recurs_has_its_own_feature(rng):
