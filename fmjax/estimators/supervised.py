@@ -1,5 +1,6 @@
 """The classifier and the regressor."""
 
+import logging
 import os
 from dataclasses import KW_ONLY
 from typing import Any, Self
@@ -22,7 +23,7 @@ from fmjax.fitted.model import Fitted
 from fmjax.io.frames import as_column
 from fmjax.io.table import Sparse, Table
 from fmjax.objectives import BUILT_IN
-from fmjax.training.method import choose_method
+from fmjax.training.method import Method, choose_method
 
 
 @with_parameters(ranks=False)
@@ -119,13 +120,25 @@ class _Estimator(BaseFM):
         method = choose_method(*self._settings(update=True), start)
         source = self._input(X, may_grow=True) if start else checked(X, fitting=True)
         train, first = Examples.of(source, y, weight), getattr(self, "_first_rows", None)
-        if first or not start:
-            first = (first or FirstRows()).added(start.broadcast(X) if start else X, y, weight)
+        if start and start.config.data.negative_rate != method.config.data.negative_rate:
+            first = None  # the earlier rows were sampled otherwise
+
+        def trained(method: Method, rows: Examples, classes: Any) -> Fitted:
+            target = None if method.start else self._target(y, classes)
+            return self._train(method, rows, None, target=target, update=True)
+
+        given = start.broadcast(X) if start else X, y, weight
+        first = (first or FirstRows()).added(*given) if first or not start else None
         if start and first and first.inferred == first.rows:
-            train, classes = first.examples(start.encoder), start.classes_
-            method = method._replace(start=None)
-        target = None if method.start else self._target(y, classes)
-        self._adopt(self._train(method, train, None, target=target, update=True))
+            afresh = method._replace(start=None)
+            try:
+                model = trained(afresh, first.examples(start.encoder), start.classes_)
+            except InputError as error:  # if these rows are sound, an earlier call's were not
+                model, first = trained(afresh, train, start.classes_), FirstRows().added(*given)
+                logging.getLogger("fmjax").warning("partial_fit drops its earlier rows: %s", error)
+        else:
+            model = trained(method, train, classes)
+        self._adopt(model)
         self._first_rows = first if first and first.inferred < ENOUGH_ROWS else None
         return self
 

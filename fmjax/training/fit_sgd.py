@@ -86,7 +86,7 @@ class SgdFit(SgdLearner, ModelLearner):
         self._groups = np.tile(problem.groups, copies)
         self._shares: tuple[np.ndarray, float] | None = None
         if self._earlier:
-            counts += self._earlier_counts(counts, feed.weight)
+            counts += self._earlier_counts(counts, feed.rows)
         # With only a bias to learn, which starts at its best value, batches would only add noise.
         usual = default_batch_size(feed.rows // copies) if counts.any() else feed.rows
         batch_size = (settings.batch_size or usual) * copies

@@ -87,3 +87,22 @@ def test_a_model_of_sampled_negatives_gives_true_probabilities(stream, command, 
     for model in (run.model, loaded.partial_fit(kept[["ad", "site"]], kept.click)):
         np.testing.assert_allclose(model.predict_proba({"ad": ["a", "b"]})[:, 1], [0.01, 0.05], 0.2)
     assert "negative_rate" in command("run run/config.toml solver=gibbs stream=false", fails=True)
+
+
+def test_a_bad_cell_among_the_first_rows_does_not_block_the_stream(caplog):
+    train, model = clicks(900), fmjax.FMRegressor()
+    x, y = train[FEATURES], train.rating
+    model.partial_fit(x[:1], y[:1]).partial_fit(x[1:2].assign(price="oops"), y[1:2])
+    assert model.partial_fit(x[2:], y[2:]).score(x, y) > 0.5 and "'oops'" in caplog.text
+
+
+def test_the_scale_of_the_weights_does_not_change_a_half_life():
+    x, y = planted(10, 3000)
+    counts = [
+        fmjax.FMClassifier(half_life=500, l2=1.0, early_stopping=False, epochs=1)
+        .fit(x, y, np.full(3000, weight))
+        .partial_fit(x[:500], y[:500], sample_weight=np.full(500, weight))
+        .model_.record.progress.counts
+        for weight in (1, 20)
+    ]
+    np.testing.assert_allclose(counts[1], 20 * counts[0], 1e-4)
