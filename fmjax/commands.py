@@ -2,8 +2,10 @@
 
 import json
 import logging
+import threading
 from argparse import Namespace
 from collections import Counter
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +85,8 @@ def _run(args: Namespace, config: Any, name: str) -> None:
         if out is None:
             raise InputError("several hosts need --out, on storage that they share")
         _join_hosts(args)
+    # The report needs matplotlib, which takes half a second to import. The kernels need no lock.
+    threading.Thread(target=import_module, args=["matplotlib.figure"]).start()
     out = out or (folders.latest if args.resume else folders.next_free)(name)
     fmjax.run(
         config, out=out, overwrite=args.overwrite, resume=args.resume, verbose=True, **overrides
