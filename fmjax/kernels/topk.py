@@ -1,7 +1,7 @@
 """The k largest entries in each row of a matrix product, which is never held whole."""
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -16,12 +16,32 @@ RUN = 64  # scores that one vector test can pass over
 _LIMITING = threading.Lock()
 
 
+class SparseTerm(NamedTuple):
+    """What is added to the product: the queries' histories times the items' neighbours.
+
+    Attributes:
+        histories, neighbours: CSR arrays over the catalogue. An item's neighbours are in order.
+        positions: [items], each one's place in the catalogue, ascending; −1 first, for none.
+        places: [catalogue], the inverse; −1 for one that is not among the items.
+    """
+
+    histories: tuple[np.ndarray, np.ndarray, np.ndarray]
+    neighbours: tuple[np.ndarray, np.ndarray, np.ndarray]
+    positions: np.ndarray
+    places: np.ndarray
+
+
+_NO_IDS, _NO_VALUES = np.zeros(0, np.int32), np.zeros(0, np.float32)
+_NO_ROWS = np.zeros(0, np.int64), _NO_IDS, _NO_VALUES
+
+
 def top_k(
     queries: np.ndarray,
     items: np.ndarray,
     k: int,
     skip: tuple[np.ndarray, np.ndarray],
     threads: int,
+    sparse: SparseTerm | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """([queries, k] items, their scores), best first; −1 and −∞ where there are too few.
 
@@ -31,15 +51,19 @@ def top_k(
     best = np.full((len(queries), k), -1, np.int32)
     scores = np.full((len(queries), k), -np.inf, np.float32)
 
+    (starts, *entries), *rest = sparse or SparseTerm(_NO_ROWS, _NO_ROWS, _NO_IDS, _NO_IDS)
+
     def work(tile: int) -> None:
         first, room = tile * QUERIES, np.empty(QUERIES * ITEMS, np.float32)
         rows = slice(first, first + QUERIES)
-        _scan(queries[rows], items, skip[0][first:], skip[1], best[rows], scores[rows], room)
+        added = (starts[first:], *entries), *rest
+        skipped = skip[0][first:], skip[1]
+        _scan(queries[rows], items, *skipped, best[rows], scores[rows], room, added)
 
     if len(queries) <= QUERIES:
         work(0)
     else:
-        _scan(queries[:0], items[:0], *skip, best[:0], scores[:0], scores[0])  # loads the BLAS
+        work(len(queries))  # an empty tile, which loads the BLAS
         with _LIMITING, threadpool_limits(1, "blas"):
             share(threads, -(-len(queries) // QUERIES), work)
     return best, scores
@@ -47,13 +71,25 @@ def top_k(
 
 @cached_njit(nogil=True)
 def _scan(
-    queries: Any, items: Any, starts: Any, skipped: Any, best: Any, scores: Any, room: Any
+    queries: Any,
+    items: Any,
+    starts: Any,
+    skipped: Any,
+    best: Any,
+    scores: Any,
+    room: Any,
+    added: Any,
 ) -> None:
-    k = best.shape[1]
-    for first in range(0, len(items), ITEMS):
+    k, histories, neighbours = best.shape[1], added[0], added[1]
+    is_sparse = len(histories[0]) > 0 and len(queries) > 0
+    entries = slice(histories[0][0], histories[0][len(queries)]) if is_sparse else slice(0, 0)
+    cursors = neighbours[0][histories[1][entries]]  # how far each entry's neighbours have been read
+    for first in range(0, len(items) if len(queries) else 0, ITEMS):
         part = items[first : first + ITEMS]
         tile = room[: len(queries) * len(part)].reshape(len(queries), len(part))
         np.dot(queries, part.T, tile)
+        if is_sparse:
+            _add_sparse(tile, first, cursors, added)
         for q in range(len(queries)):
             least = scores[q, k - 1]
             if not _any_above(tile[q], least):
@@ -72,6 +108,22 @@ def _scan(
                             at -= 1
                         scores[q, at], best[q, at] = tile[q, j], first + j
                         least = scores[q, k - 1]
+
+
+@numba.njit(inline="always")
+def _add_sparse(tile: Any, first: int, cursors: Any, added: Any) -> None:
+    (starts, earlier, weights), (ends, others, strengths), positions, places = added
+    last = positions[first + tile.shape[1] - 1]
+    for q in range(len(tile)):
+        row = tile[q]
+        for entry in range(starts[q], starts[q + 1]):
+            at, end = np.uint64(cursors[entry - starts[0]]), np.uint64(ends[earlier[entry] + 1])
+            while at < end and others[at] <= last:
+                place = places[np.uint32(others[at])] - first
+                if place >= 0:
+                    row[np.uint32(place)] += weights[entry] * strengths[at]
+                at += np.uint64(1)
+            cursors[entry - starts[0]] = at
 
 
 @numba.njit(inline="always")
