@@ -19,11 +19,15 @@ from fmjax.io.table import Column, Source, Sparse
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Input that is not yet encoded. Rows of weight 0 have been left out."""
+    """Input that is not yet encoded. Rows of weight 0 have been left out.
+
+    `rejected` are the rows of a ranking task whose label is not positive.
+    """
 
     x: Source
     y: Column
     weight: np.ndarray | None = None
+    rejected: Source | None = None
 
     @classmethod
     def of(cls, x: Any, y: Any, weight: Any = None, decimal: str | None = None) -> Examples:
@@ -71,7 +75,7 @@ class Examples:
 
     def take(self, rows: np.ndarray) -> Examples:
         weight = None if self.weight is None else self.weight[rows]
-        return Examples(self.x.take(rows), self.y.take(rows), weight)
+        return Examples(self.x.take(rows), self.y.take(rows), weight, self.rejected)
 
 
 def _column(values: Any, name: str) -> Column:
@@ -86,9 +90,11 @@ def concatenate(parts: Sequence[Examples]) -> Examples:
     """The rows of all the parts, end to end."""
     if len(parts) == 1:
         return parts[0]
+    rejected = [part.rejected for part in parts if part.rejected]
     weighted = any(part.weight is not None for part in parts)
     return Examples(
         join_sources([part.x for part in parts]),
         join_columns([part.y for part in parts]),
         np.concatenate([part.weights for part in parts]) if weighted else None,
+        join_sources(rejected) if rejected else None,
     )

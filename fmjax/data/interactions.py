@@ -1,6 +1,7 @@
 """Implicit feedback: a table in which each row says that a user took an item."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -44,9 +45,10 @@ def interactions(source: Source, data: DataConfig, training: bool) -> Examples:
     if not (positive := _positive(label.distinct())).any():
         raise InputError(f"{source.source}: no row has a positive {label.name}")
     rows = np.flatnonzero(positive)
-    return Examples.of(
+    found = Examples.of(
         source.take(rows), ones.take(rows), weight and weight.take(rows), data.decimal
     )
+    return replace(found, rejected=source.take(np.flatnonzero(~positive)))
 
 
 def _positive(label: Column) -> np.ndarray:
