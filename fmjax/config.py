@@ -41,6 +41,7 @@ class Reading(Settings, frozen=True, kw_only=True):
     quote: Literal["double", "backslash", "none"] | None = None
 
 
+USUAL_RANK = 32  # of a ranker whose rank is "auto", where it does not choose
 # The keys that apply to each input anew, so that a trained model can be given them too.
 READING_KEYS = (*Reading.__struct_fields__, "decimal", "date_format")
 
@@ -104,7 +105,7 @@ class DataConfig(Reading, frozen=True, kw_only=True):
 
 class ModelConfig(Settings, frozen=True, kw_only=True):
     name: str = "fm"
-    rank: Annotated[int, Meta(ge=1, le=4096)] = 16
+    rank: Annotated[int, Meta(ge=1, le=4096)] | Auto = 16
     order: Annotated[int, Meta(ge=2, le=10)] = 3
     hidden: Annotated[tuple[Annotated[int, Meta(ge=1, le=2**14)], ...], Meta(max_length=32)] = (64,)
     buckets: Annotated[int, Meta(ge=1, le=2**30)] | None = None
@@ -127,6 +128,8 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     seed: Natural = 0
     start: str | None = None
     half_life: Positive | None = None
+    decay: Annotated[float, Meta(gt=0, le=1)] | None = None
+    mix: NotNegative | None = None
 
     optimizer: Literal[
         "auto", "adagrad", "rowwise_adagrad", "adam", "adamw", "rmsprop", "sgd", "ftrl", "custom"

@@ -224,7 +224,7 @@ def gibbs_real(data: str, rank: int, sweeps: int, sets: bool = False, **options:
 
 
 def rank(work: Workload | None = None, data: str = "", **options: object) -> dict:
-    model = fmjax.FMRanker(**options)
+    model = fmjax.FMRanker(**{"loss": "als"} | options)
     if work:
         table = work.table()[["user", "item"]]
         return timed(lambda: model.fit(table))
@@ -233,12 +233,12 @@ def rank(work: Workload | None = None, data: str = "", **options: object) -> dic
 
 
 def rank_command(work: Workload) -> dict:
-    return _command("fit", work.text(), "task=ranking", "rank=32")
+    return _command("fit", work.text(), "task=ranking", "rank=32", "loss=als")
 
 
 def _ranker(work: Workload) -> tuple:
     table = work.table()[["user", "item"]]
-    return fmjax.FMRanker(epochs=1).fit(table), table
+    return fmjax.FMRanker(loss="als", epochs=1).fit(table), table
 
 
 def top_k(work: Workload) -> dict:

@@ -43,16 +43,17 @@ class BaseFM(BaseEstimator):
         """Write the model to one file, for `fmjax.load`."""
         self._fitted().save(path)
 
-    def recommend(self, users: Any, k: int = 10, **options: Any) -> Any:
+    def recommend(self, users: Any = None, k: int = 10, **options: Any) -> Any:
         """A frame of the k best items for each user, with their scores.
 
-        The options are `context`, `candidates` and `exclude_seen`: see docs/recommending.md.
+        docs/recommending.md has the options: `history`, `context`, `candidates`, `exclude_seen`
+        and `exclude`.
         """
         return self._fitted().recommend(users, k, **options)
 
-    def similar_items(self, items: Any, k: int = 10, **columns: Any) -> Any:
-        """A frame of the k items whose vectors are nearest to each, by cosine."""
-        return self._fitted().similar_items(items, k, **columns)
+    def similar_items(self, items: Any, k: int = 10, **options: Any) -> Any:
+        """A frame of the k items, or `candidates`, whose vectors are nearest to each, by cosine."""
+        return self._fitted().similar_items(items, k, **options)
 
     def fold_in(self, interactions: Any) -> Self:
         """Learn the new users of these rows, and change nothing else."""
@@ -74,6 +75,16 @@ class BaseFM(BaseEstimator):
         state = dict(state)
         code = user_code.loads(state.pop("_code")) if "_code" in state else {}
         super().__setstate__(code | state)
+
+    @classmethod
+    def _with_settings_of(cls, fitted: Fitted, model: Any, loss: Any) -> Self:
+        config, names = fitted.config, cls._get_param_names()
+        tables = [getattr(config, table) for table in TABLES]
+        values = {n: getattr(t, n) for t in tables for n in t.__struct_fields__}
+        values |= {"model": model or config.model.name, "random_state": config.train.seed}
+        values |= {"loss": loss or config.train.loss, "model_options": config.model.options}
+        values["ordinal"] = config.data.task == "ordinal"
+        return cls(**{name: value for name, value in values.items() if name in names})
 
     def _settings(self, update: bool = False) -> tuple[Config, UserCode]:
         values = {name: plain(value) for name, value in self.get_params(deep=False).items()}

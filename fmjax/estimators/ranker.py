@@ -9,9 +9,13 @@ import numpy as np
 from fmjax.config import DataConfig, convert, with_keys
 from fmjax.data.interactions import interactions
 from fmjax.errors import InputError
-from fmjax.estimators.base import BaseFM, checked, plain
+from fmjax.estimators.base import BaseFM, checked, plain, sides_of
 from fmjax.estimators.parameters import with_parameters
+from fmjax.files import StrPath
+from fmjax.fitted.explain import background_of
+from fmjax.fitted.loading import load
 from fmjax.fitted.ranking_evaluation import evaluate_ranking
+from fmjax.training.fit_recommender import updated
 from fmjax.training.method import choose_method
 
 
@@ -27,7 +31,9 @@ class FMRanker(BaseFM):
         user_features, item_features: columns that describe the user or the item.
         side_tables: {key column: frame}. An item that is only there is scored from its features.
         label: a column; only the rows in which it is positive count.
-        loss: "als", "softmax" (sampled) or "bpr". By default ALS, or with features softmax.
+        time: a column that orders the rows. A user's recent items then count most.
+        loss: "als", "softmax" (sampled) or "bpr". By default ALS with sparse item-item weights,
+            whose settings are chosen on held-out rows; or with context, softmax.
             "hinge", or a loss of your own, is given (the item's score − a negative's, 1).
         model: a name or a `Model`, whose score is linear in each feature's vector.
         callback: called with an `Epoch` after each one.
@@ -36,7 +42,7 @@ class FMRanker(BaseFM):
     user: Any = "user"
     item: Any = "item"
     _: KW_ONLY
-    rank: int = 32
+    rank: Any = "auto"
     k: Any = 10
     side_tables: Any = None
     weight: Any = None
@@ -59,6 +65,41 @@ class FMRanker(BaseFM):
         if dropped := getattr(self.model_.encoder, "dropped", None):
             logging.getLogger("fmjax").warning("FMRanker ignores these columns: %s", dropped)
         return self
+
+    def partial_fit(self, table: Any, y: None = None) -> Self:
+        """Add later interactions, which may have new users and items. The chosen settings stay.
+
+        Args:
+            table: the new rows. The first call is a `fit`.
+
+        Returns:
+            The estimator.
+        """
+        if y is not None or not hasattr(self, "model_"):
+            return self.fit(table, y)
+        rows = interactions(checked(table, fitting=True), self.model_.config.data, training=True)
+        model = updated(self.model_, rows, sides_of(rows.x, self.side_tables))
+        model.record.background = background_of(model, model.encode(rows.x), rows.weight)
+        self.model_ = model
+        return self
+
+    @classmethod
+    def load(cls, path: StrPath, model: Any = None, loss: Any = None) -> Self:
+        """A saved ranker as an estimator, which `partial_fit` can go on training.
+
+        Args:
+            path: a model file, or a run's folder.
+            model, loss: your own, if it was trained with them.
+
+        Returns:
+            The estimator.
+        """
+        fitted = load(path, model, loss)
+        if fitted.target.task != "ranking":
+            raise InputError(f"{path} holds a {fitted.target.task} model")
+        ranker = cls._with_settings_of(fitted, model, loss)
+        ranker.model_ = fitted
+        return ranker
 
     def predict(self, X: Any) -> np.ndarray:
         """The score of each row's user, item and context."""

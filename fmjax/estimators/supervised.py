@@ -10,7 +10,6 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from fmjax.config import TABLES
 from fmjax.data.examples import Examples
 from fmjax.data.target import Target
 from fmjax.errors import InputError
@@ -90,13 +89,7 @@ class _Estimator(BaseFM):
         fitted = load(path, model, loss)
         if (fitted.target.task == "regression") != (cls._task == "regression"):
             raise InputError(f"{path} holds a {fitted.target.task} model")
-        config, names = fitted.config, cls._get_param_names()
-        tables = [getattr(config, table) for table in TABLES]
-        values = {n: getattr(t, n) for t in tables for n in t.__struct_fields__ if n in names}
-        values |= {"model": model or config.model.name, "random_state": config.train.seed}
-        values |= {"loss": loss or config.train.loss, "model_options": config.model.options}
-        values["ordinal"] = config.data.task == "ordinal"
-        return cls(**values)._adopt(fitted)
+        return cls._with_settings_of(fitted, model, loss)._adopt(fitted)
 
     def predict(self, X: Any) -> np.ndarray:
         """Labels, or the predictions of a regression."""

@@ -134,7 +134,7 @@ def solve(
         rows = slice(None, None, -(-len(problem.everything.y) // 100_000))
         results = {"train": _tallied(model, [problem.everything.take(rows)])}
     metrics: dict[str, Any] = {split: result["metrics"] for split, result in results.items()}
-    for key in ("baseline", "unseen", "calibration", "undefined"):
+    for key in ("baseline", "recent_baseline", "unseen", "calibration", "undefined"):
         metrics[key] = {split: result[key] for split, result in results.items() if key in result}
     metrics |= {
         "rows": {s: result["rows"] for s, result in results.items()} | {"train": problem.rows},

@@ -22,6 +22,8 @@ def metric_rows(found: dict[str, Any], baselines: dict[str, dict[str, Any]]) -> 
     kind = "popularity" if any(name.startswith("ndcg") for name in rows[0]) else "constant"
     for split, baseline in baselines.items():
         rows += [[split, *found[split].values()], [f"  {kind} baseline", *baseline.values()]]
+        if recent := found.get("recent_baseline", {}).get(split):
+            rows.append(["  recent popularity", *recent.values()])
     return rows
 
 
@@ -43,6 +45,8 @@ def print_run(metrics: dict[str, Any], folder: Path | None) -> None:
         kept = f"kept {metrics['draws']} draws of {metrics['epochs']} sweeps"
     if "members" in metrics:
         kept = "chose " + " + ".join(f"{m['weight']:.2f} × {m['name']}" for m in metrics["members"])
+    if chosen := metrics.get("chosen"):
+        print("chose " + ", ".join(f"{key} {printable(x)}" for key, x in chosen.items()))
     if found := metrics.get("r_hat"):
         print("R-hat: " + ", ".join(f"{k.replace('_', ' ')} {v:.2f}" for k, v in found.items()))
     print(f"{kept}{refit}; {metrics['seconds']:.1f} s")
@@ -56,7 +60,8 @@ def print_run(metrics: dict[str, Any], folder: Path | None) -> None:
 
 def print_evaluation(found: dict[str, Any]) -> None:
     print(f"{found['rows']:,} rows")
-    print_table(metric_rows({"model": found["metrics"]}, {"model": found["baseline"]}))
+    ours = {"model": found["metrics"], "recent_baseline": {"model": found.get("recent_baseline")}}
+    print_table(metric_rows(ours, {"model": found["baseline"]}))
     _print_undefined(found.get("undefined", {}), "")
     if bins := found["calibration"]:
         print("calibration, from low predictions to high")

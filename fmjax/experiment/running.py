@@ -93,6 +93,8 @@ def run(
             settings.train.checkpoint_seconds,
         )
         checkpoints.idle = idle_settings(method.config)
+        if settings.model.rank == "auto":  # release 0.2.0 noted its own default
+            checkpoints.idle.add("rank")
         if resume and not checkpoints.resume() and (done := _finished(out, checkpoints, code)):
             if verbose and first_host:
                 print_run(done.metrics, out)
@@ -107,7 +109,7 @@ def run(
         if not resume:
             checkpoints.clear()
     verbose &= first_host
-    method = method._replace(rules=checkpoints.rules) if checkpoints else method
+    method = method.under_rules(checkpoints.rules) if checkpoints else method
     job = load_job(method)
     if verbose:
         print_problem(job.problem)

@@ -11,7 +11,15 @@ from typing import Any
 import msgspec
 import tomli_w
 
-from fmjax.config import Config, DataConfig, ModelConfig, SweepConfig, TrainConfig, convert
+from fmjax.config import (
+    Config,
+    DataConfig,
+    ModelConfig,
+    SweepConfig,
+    TrainConfig,
+    convert,
+    with_keys,
+)
 from fmjax.errors import InputError
 from fmjax.files import StrPath
 from fmjax.io import bundled
@@ -37,7 +45,13 @@ def load_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) 
     for key, value in (overrides or {}).items():
         _override(values, key, value)
     _resolve_paths(values, Path())
-    return convert(values, Config, "" if overrides else name)
+    config = convert(values, Config, "" if overrides else name)
+    chooses = config.data.task == "ranking" and config.train.loss is None
+    return (
+        with_keys(config, rank="auto")
+        if chooses and "rank" not in values.get("model", ())
+        else config
+    )
 
 
 def raw_values(source: ConfigLike) -> tuple[dict[str, Any], str]:

@@ -29,7 +29,8 @@ class Explanation:
     Attributes:
         base: the mean score, were the columns independent.
         values: a frame of each row's Shapley value for each column.
-        offsets: each row's `data.offset`, which is also a column of `values`; or 0.
+        offsets: each row's `data.offset`, or a ranker's item-item term, which is then also a
+            column of `values`; or 0.
         scores: as `decision_function`; for an ordinal target, the latent score.
     """
 
@@ -67,6 +68,12 @@ class Explanation:
         pairs = np.sum(self._vectors * (self._paired @ self._vectors.astype(float))) / 2
         self.base = float(self._params.w0 + self._own.sum(dtype=float) + pairs)
         self.offsets = 0.0 if offsets is None else offsets * model.target.scale
+        self._offset_name = model.target.offset_column
+        if model.record.neighbours and model.record.neighbours.mix:
+            self.offsets, self._offset_name = (
+                model.recommender().sparse_scores_of(self._x),
+                "(history)",
+            )
 
     @cached_property
     def array(self) -> np.ndarray:
@@ -82,10 +89,7 @@ class Explanation:
 
     @property
     def values(self) -> Any:
-        frame, name = (
-            _pandas().DataFrame(self.array, columns=self.columns),
-            self._model.target.offset_column,
-        )
+        frame, name = _pandas().DataFrame(self.array, columns=self.columns), self._offset_name
         return frame if name is None else frame.assign(**{name: self.offsets})
 
     @property

@@ -10,10 +10,11 @@ from fmjax.blocks import pooled
 from fmjax.data.catalogue import Catalogue, id_parts
 from fmjax.data.examples import Examples
 from fmjax.errors import InputError
-from fmjax.executors import implicit
+from fmjax.fitted.histories import Histories
 from fmjax.fitted.record import Record
 from fmjax.links import sigmoid, softmax
 from fmjax.objectives import add_offsets, find_objective
+from fmjax.solvers.ranking import damped
 
 
 class _Evidence(NamedTuple):
@@ -74,14 +75,26 @@ def fold_in(model: Any, examples: Examples) -> tuple[Record, dict[str, int]]:
     users, index = np.unique(found.users, return_inverse=True)
     found = found._replace(users=index)
     items = finder.pooled(finder.item_rows())
+    grown = replace(encoder, parts=[wider if p is part else p for p in encoder.parts])
+    catalogue: Any = Catalogue.of(
+        grown,
+        table,
+        record.config.data,
+        record.catalogue,
+        weight if ranks else None,
+        examples.rejected,
+    )
     if progress.optimizer == "als":
-        rows = _by_least_squares(
-            found, items[1], progress.l2[1, at], np.diff(record.catalogue.starts)
-        )
+        decay = record.neighbours.decay if record.neighbours else 1
+        known, usual = Histories.of(catalogue).of_users(users), np.diff(record.catalogue.starts)
+        vectors = known.vectors(finder.trained_items, progress.l2[1, at], decay, usual, 1)
+        of_features = found.others[np.unique(index, return_index=True)[1]]
+        rows = np.pad(vectors - of_features, [(0, 0), (1, 0)])
     else:
         # The prior is centred on the average user, to whom few interactions then stay close.
         centre = np.append(w[first:end].mean(), v[first:end].mean(0))
         penalty = np.repeat(progress.l2[:, at], [1, v.shape[1]]) + 1e-3
+        found = found._replace(weight=damped(found.weight)) if ranks else found
         rows = _by_descent(model, found, items, centre, penalty)
 
     def widened(table: np.ndarray, fill: Any = 0) -> np.ndarray:
@@ -94,10 +107,6 @@ def fold_in(model: Any, examples: Examples) -> tuple[Record, dict[str, int]]:
     state = {
         n: widened(a, a.min(0)) if a.shape[:1] == w.shape else a for n, a in progress.state.items()
     }
-    grown = replace(encoder, parts=[wider if p is part else p for p in encoder.parts])
-    catalogue = Catalogue.of(
-        grown, table, record.config.data, record.catalogue, weight if ranks else None
-    )
     progress = replace(progress, state=state, counts=counts)
     record = replace(record, encoder=grown, params=params, progress=progress, catalogue=catalogue)
     return record, _noted(unused)
@@ -116,18 +125,6 @@ def _noted(unused: dict[str, int]) -> dict[str, int]:
     for cause, count in unused.items():
         logging.getLogger("fmjax").warning("fold_in could not use %d rows: %s", count, cause)
     return unused
-
-
-def _by_least_squares(
-    found: _Evidence, items: np.ndarray, l2: float, usual: np.ndarray
-) -> np.ndarray:
-    shape = found.users.max() + 1, len(items)
-    matrix = implicit.confidences(found.users, found.y, found.weight, shape)
-    side = implicit.Half(matrix, l2, implicit.ACTIVITY, usual)
-    vectors = np.zeros((shape[0], items.shape[1]), np.float32)
-    items = np.ascontiguousarray(items, np.float32)
-    side.solver(vectors, items, np.ones(len(items), np.float32), steps=10, threads=1)()
-    return np.pad(vectors, [(0, 0), (1, 0)])
 
 
 def _by_descent(

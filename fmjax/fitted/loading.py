@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 from fmjax.arrays import all_finite
+from fmjax.data.catalogue import id_parts
 from fmjax.data.derived import check_blocks
 from fmjax.errors import InputError
 from fmjax.files import StrPath
@@ -53,6 +54,10 @@ def _check_shapes(fitted: Fitted) -> None:
     fitted.target.check()
     if record.catalogue is not None:
         record.catalogue.check(encoder)
+    if record.neighbours is not None:
+        if record.catalogue is None or fitted.target.task != "ranking":
+            raise InputError("it holds item-item weights, which only a ranker has")
+        record.neighbours.check(id_parts(encoder)[record.catalogue.item].size)  # type: ignore[arg-type]
     if (posterior := record.posterior) is not None:
         levels = fitted.target.labels.shape if fitted.target.levels else None
         draws = posterior.noise.size
@@ -72,7 +77,7 @@ def _check_shapes(fitted: Fitted) -> None:
     if not fitted.is_fm and (record.normalized or posterior or record.background):
         raise InputError("it holds parts that only the model fm has")
 
-    small = model.init(jax.random.key(0), 1, len(encoder.columns), fitted.config.model.rank)
+    small = model.init(jax.random.key(0), 1, len(encoder.columns), fitted.rank)
     trees = map(jax.tree.leaves, (model.tables, small, fitted.params))
     for table, like, array in zip(*trees, strict=True):
         shape = (features, *like.shape[1:]) if table else like.shape

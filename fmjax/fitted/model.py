@@ -13,7 +13,7 @@ import numpy as np
 
 from fmjax import markup, objectives, user_code
 from fmjax.arrays import all_finite
-from fmjax.config import READING_KEYS, Config, DataConfig, convert
+from fmjax.config import READING_KEYS, USUAL_RANK, Config, DataConfig, convert
 from fmjax.data.derived import Leaves, with_derived
 from fmjax.data.examples import Examples, concatenate
 from fmjax.data.groups import auc_groups
@@ -150,6 +150,14 @@ class Fitted(RequestReader):
         return kind(self.record, self.model, self._params, lambda: self.task)
 
     @property
+    def rank(self) -> int:
+        """The config's, or the one that a ranker chose."""
+        rank = self.config.model.rank
+        if rank == "auto":
+            return int(self.record.params["v"].shape[-1]) if self.is_fm else USUAL_RANK
+        return rank
+
+    @property
     def classes_(self) -> np.ndarray:
         """The labels, or the values of an ordinal target."""
         return self.target.labels
@@ -233,18 +241,19 @@ class Fitted(RequestReader):
         table = table if str(name) in table else self.encoder.aligned(table)  # type: ignore[union-attr]
         return auc_groups(table, name) if str(name) in table else None
 
-    def recommend(self, users: Any, k: int = 10, **options: Any) -> Any:
+    def recommend(self, users: Any = None, k: int = 10, **options: Any) -> Any:
         """The k best items for each user, as a frame.
 
-        The options are `context`, `candidates` and `exclude_seen`, as in docs/recommending.md;
+        The options are `history`, `context`, `candidates`, `exclude_seen` and `exclude`, as in
+        docs/recommending.md;
         and `user` and `item`, to name those columns where training did not show them.
         """
         columns = [options.pop(name, None) for name in ("user", "item")]
         return self.recommender(*columns).recommend(users, k, **options)
 
-    def similar_items(self, items: Any, k: int = 10, **columns: Any) -> Any:
+    def similar_items(self, items: Any, k: int = 10, candidates: Any = None, **columns: Any) -> Any:
         """The k items whose vectors are nearest by cosine, as a frame."""
-        return self.recommender(**columns).similar_items(items, k)
+        return self.recommender(**columns).similar_items(items, k, candidates)
 
     def recommender(self, user: Any = None, item: Any = None) -> Recommender:
         """`user` and `item` name the columns, where training did not show them."""
@@ -331,7 +340,7 @@ class Fitted(RequestReader):
 
     def __repr__(self) -> str:
         model = self.config.model
-        size = f"rank {model.rank}, {self.encoder.features:,} features"
+        size = f"rank {self.rank}, {self.encoder.features:,} features"
         name = f"auto: {self.record.blend.describe()}" if self.record.blend else model.name
         return f"<fmjax {name}, {self.target.task}, {size}>"
 

@@ -10,7 +10,8 @@ from fmjax import metrics, objectives
 from fmjax.config import Config
 from fmjax.data.examples import Examples
 from fmjax.errors import InputError
-from fmjax.fitted.recommend import Lists, Recommender
+from fmjax.fitted.item_lists import Lists
+from fmjax.fitted.recommend import Recommender
 from fmjax.io.table import Table
 
 
@@ -26,6 +27,10 @@ def full_metric_name(config: Config, name: str) -> str:
     return name if "@" in name else name + next(iter(_cutoffs(config)))
 
 
+def longest_list(config: Config) -> int:
+    return max(_cutoffs(config).values())
+
+
 def evaluate_ranking(finder: Recommender, examples: Examples, config: Config) -> dict[str, Any]:
     """Metrics at each k, beside popularity's, by the protocol of `config.data`.
 
@@ -36,8 +41,8 @@ def evaluate_ranking(finder: Recommender, examples: Examples, config: Config) ->
     keys = np.column_stack([table[name].levels()[1] for name in [finder.user, *finder.context]])
     _, first, query = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     queries, at = table.take(first), finder.positions(table)
-    count, cutoffs = len(finder.items), _cutoffs(config)
-    skip = finder.skipped(queries, finder.catalogue, not config.data.repeats)
+    count = len(finder.items)
+    skip = finder.skipped(queries, finder.catalogue, not config.data.repeats, rejected=False)
     width = count + len(table)  # a pair is the number query · width + item
     item = np.where(at < 0, count + table[finder.item].levels()[1], at)
     seen = np.repeat(np.arange(len(first)), np.diff(skip[0])) * width + skip[1]
@@ -45,26 +50,25 @@ def evaluate_ranking(finder: Recommender, examples: Examples, config: Config) ->
     if not len(wanted):
         raise InputError("every pair to evaluate on was in training too; see data.repeats")
     relevant = np.bincount(wanted // width, minlength=len(first))
-    popularity = np.bincount(finder.seen[1], minlength=count).astype(np.float32)
-    longest = max(cutoffs.values())
+    popularity = finder.popularity()
+    longest = longest_list(config)
 
     found: dict[str, Any] = {"rows": len(table), "calibration": []}
     if config.data.sampled_negatives:
         positives = np.append(0, np.cumsum(relevant)), wanted % width
         places = _places_among_negatives(finder, queries, positives, skip, popularity, config)
-        for name, place in zip(("metrics", "baseline"), places.T, strict=True):
+        for name, place in zip(["metrics", *popularity], places.T, strict=True):
             hits = place[:, None] == np.arange(longest)[None]
-            found[name] = _measured(config, hits, np.ones(len(hits), int))
+            found[name] = list_metrics(config, hits, np.ones(len(hits), int))
     else:
-        lists = {
-            "metrics": finder.top(queries, finder.catalogue, longest, skip),
-            "baseline": finder.search(np.ones((len(first), 1)), popularity[:, None], longest, skip),
-        }
+        lists = {"metrics": finder.top(queries, finder.catalogue, longest, skip)}
+        for name, counts in popularity.items():
+            lists[name] = finder.search(np.ones((len(first), 1)), counts[:, None], longest, skip)
         for name, (best, _) in lists.items():
             best = np.pad(best, [(0, 0), (0, longest - best.shape[1])], constant_values=-1)
             hits = np.isin(np.arange(len(first))[:, None] * width + best, wanted) & (best >= 0)
             counted = relevant > 0
-            found[name] = _measured(
+            found[name] = list_metrics(
                 config, hits[counted], relevant[counted], (best[counted], count)
             )
     unknown = {finder.user: finder.user_ids(table) < 0, finder.item: at < 0}
@@ -76,16 +80,17 @@ def _places_among_negatives(
     queries: Table,
     positives: Lists,
     skip: Lists,
-    popularity: np.ndarray,
+    popularity: dict[str, np.ndarray],
     config: Config,
 ) -> np.ndarray:
-    """[positives, 2]: each one's place from 0 among its own negatives, by the model and popularity.
+    """Each positive's place from 0 among its own negatives, by the model and by each count.
 
     The negatives are distinct, uniform, and neither skipped nor relevant. Ties fall at random.
     """
-    rng, count = np.random.default_rng(config.data.split_seed), len(popularity)
+    rng, count = np.random.default_rng(config.data.split_seed), len(finder.items)
     left, right = finder.query_vectors(queries), finder.item_vectors()[1]
-    places = np.full((len(positives[1]), 2), np.iinfo(np.int32).max)
+    sparse = finder.sparse_scores(finder.user_ids(queries))
+    places = np.full((len(positives[1]), 1 + len(popularity)), np.iinfo(np.int32).max)
     for query in np.flatnonzero(np.diff(positives[0])):
         own, skipped = (
             items[starts[query] : starts[query + 1]] for starts, items in (positives, skip)
@@ -95,7 +100,8 @@ def _places_among_negatives(
         for i in np.flatnonzero(own < count):
             drawn = rng.choice(free, min(config.data.sampled_negatives or 0, free), replace=False)
             items = np.append(own[i], drawn + free_below.searchsorted(drawn, "right"))
-            scores = np.stack([np.sum(right[items] * left[query][None], 1), popularity[items]])
+            ours = np.sum(right[items] * left[query][None], 1) + sparse(0 * items + query, items)
+            scores = np.stack([ours, *(counts[items] for counts in popularity.values())])
             above, level = (
                 np.sum(test(scores, scores[:, :1]), 1) for test in (np.greater, np.equal)
             )
@@ -103,7 +109,7 @@ def _places_among_negatives(
     return places
 
 
-def _measured(config: Config, hits: np.ndarray, relevant: np.ndarray, lists: Any = None) -> Any:
+def list_metrics(config: Config, hits: np.ndarray, relevant: np.ndarray, lists: Any = None) -> Any:
     """`lists` is ([queries, k] positions in the catalogue or −1, its size), for the coverage."""
     found: dict[str, float] = {}
     for suffix, k in _cutoffs(config).items():

@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
-import os
-from collections.abc import Iterable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from fmjax.config import Reading
-from fmjax.data.catalogue import id_parts, pair_lists
+from fmjax.data.catalogue import pair_lists
 from fmjax.data.categories import Category, spans
 from fmjax.errors import InputError
-from fmjax.files import StrPath
-from fmjax.fitted.towers import Towers
-from fmjax.io.cells import FROM_TOKEN, INTEGER
-from fmjax.io.frames import as_column, as_table, to_array, to_frame
-from fmjax.io.layout import Expected
-from fmjax.io.sources import read
-from fmjax.io.table import Column, Source, Table
+from fmjax.fitted.histories import Histories
+from fmjax.fitted.item_lists import Choices, ItemLists, Lists
+from fmjax.io.frames import as_column, to_array, to_frame
+from fmjax.io.table import Column, Table
 from fmjax.machine import available_cores
 
 _LOG = logging.getLogger("fmjax")
 FLOATS = 2**24  # of the queries' vectors, in memory at once
-Lists = tuple[np.ndarray, np.ndarray]  # (starts, each query's items in order)
-Choices = tuple[np.ndarray, np.ndarray, np.ndarray]  # (queries, items, scores), one for each pair
 
 
-class Recommender(Towers):
+class Recommender(ItemLists):
     """A fitted model, seen as queries and items. `Fitted.recommender()` gives it.
 
     Attributes:
@@ -41,35 +31,46 @@ class Recommender(Towers):
 
     def recommend(
         self,
-        users: Any,
+        users: Any = None,
         k: int = 10,
         *,
+        history: Any = None,
         context: Any = None,
         candidates: Any = None,
         exclude_seen: Any = True,
+        exclude: Any = None,
     ) -> Any:
         """A frame of the user, any context, the item and its score, best first for each query.
 
         Args:
             users: one id, a list of them, or a frame or file with the user and context columns.
+            history: the items of a visit or a basket, oldest first; with one user, their new ones.
             context: {column: a value for every query, or a list with one for each}.
             candidates: the items to choose among, in place of the catalogue; or a frame, whose
                 other columns describe each item. With a user column, it is a list for each user.
             exclude_seen: leave out each user's items in training; or a frame of such pairs.
+            exclude: further items to leave out: a list for all users, or a frame of pairs.
         """
         import pandas as pd
 
         if not isinstance(k, int | np.integer) or k < 1:
             raise InputError(f"k must be a positive integer, not {k!r}")
+        if history is not None:
+            return self._for_history(users, history, k, context, candidates, exclude_seen, exclude)
+        if users is None:
+            raise InputError("recommend needs users, or a history")
         queries = self._queries(users, context)
         items = self.catalogue if candidates is None else self.table_of(candidates, self.item)
         for name in [name for name in map(str, context or ()) if name in items]:
             raise InputError(f"{name} is both in the context and a column of the candidates")
         if self.user in items:
-            rows, found, scores = self._top_of_own_lists(queries, items, k, exclude_seen)
+            rows, found, scores = self._top_of_own_lists(queries, items, k, exclude_seen, exclude)
         else:
-            items = items if candidates is None else self._distinct(items)
-            best, scores = self.top(queries, items, k, self.skipped(queries, items, exclude_seen))
+            items = self._offered(candidates)
+            skip = self._also_skipping(
+                self.skipped(queries, items, exclude_seen), queries, items, exclude
+            )
+            best, scores = self.top(queries, items, k, skip)
             rows, found, scores = np.nonzero(best >= 0)[0], best[best >= 0], scores[best >= 0]
         self._note_unseen(queries, items)
         rows, found, scores = self._as_predicted(queries, items, rows, found, scores)
@@ -84,7 +85,7 @@ class Recommender(Towers):
         frame.insert(frame.shape[1], "score", scores.astype(float), True)
         return frame
 
-    def similar_items(self, items: Any, k: int = 10) -> Any:
+    def similar_items(self, items: Any, k: int = 10, candidates: Any = None) -> Any:
         """A frame of each item, `similar`, and the cosine of their vectors as `score`."""
         import pandas as pd
 
@@ -93,21 +94,18 @@ class Recommender(Towers):
         at = self._positions(catalogue, asked[self.item])
         if (at < 0).any():
             raise InputError(f"the item {to_frame(asked)[self.item][np.argmin(at)]} is unknown")
-        unit = self._item_factors()
-        unit = unit / np.maximum(np.linalg.norm(unit, axis=1, keepdims=True), 1e-30)
-        best, scores = self.search(unit[at], unit, k, (np.arange(len(at) + 1), at.astype(np.int32)))
-        ids, real = np.asarray(self._catalogue_ids), best >= 0
-        columns = {self.item: ids[at[np.nonzero(real)[0]]], "similar": ids[best[real]]}
-        return pd.DataFrame(columns | {"score": scores[real].astype(float)})
-
-    def users(self, table: Table | None = None) -> list[str]:
-        """Those of `table`, or else all that the model knows, as text."""
-        if table is None and self.user not in id_parts(self._encoder):
-            raise InputError(f"the values of {self.user} cannot be listed; name some")
-        levels = (
-            table[self.user].levels()[0] if table else id_parts(self._encoder)[self.user].levels
+        offered = self._offered(candidates)
+        left, right = (
+            v / np.maximum(np.linalg.norm(v, axis=1, keepdims=True), 1e-30)
+            for v in (self._item_factors(catalogue)[at], self._item_factors(offered))
         )
-        return [level for level in levels if level]
+        own = self._positions(offered, asked[self.item])
+        skip = pair_lists(np.flatnonzero(own >= 0), own[own >= 0], len(at), len(offered))
+        best, scores = self.search(left, right, k, skip)
+        ids, real = np.asarray(self._catalogue_ids), best >= 0
+        others = ids if candidates is None else np.asarray(self._ids(offered))
+        columns = {self.item: ids[at[np.nonzero(real)[0]]], "similar": others[best[real]]}
+        return pd.DataFrame(columns | {"score": scores[real].astype(float)})
 
     def item_vectors(self) -> tuple[np.ndarray, np.ndarray]:
         """(ids, float32 [items, rank + 2]). A query's vector times an item's is their score."""
@@ -132,73 +130,85 @@ class Recommender(Towers):
         step = max(FLOATS // right.shape[1], 1)
         for first in range(0, max(len(queries), 1), step):
             rows = np.arange(first, min(first + step, len(queries)))
-            own, left = self._query_side(
-                queries if len(queries) <= step else queries.take(rows), items
+            some = queries if len(queries) <= step else queries.take(rows)
+            own, left = self._query_side(some, items)
+            sparse = self._term and self._sparse(
+                self.histories.of_users(self.user_ids(some)), items
             )
-            best, scores = self.search(left, right, k, (skip[0][first:], skip[1]))
+            best, scores = self.search(left, right, k, (skip[0][first:], skip[1]), sparse)
             parts.append((best, scores + own[:, None]))
         best, scores = map(np.concatenate, zip(*parts, strict=True))
         return best, scores
 
-    def search(self, left: np.ndarray, right: np.ndarray, k: int, skip: Lists) -> tuple[Any, Any]:
+    def search(
+        self, left: np.ndarray, right: np.ndarray, k: int, skip: Lists, sparse: Any = None
+    ) -> tuple[Any, Any]:
         from fmjax.kernels.topk import top_k
 
-        threads = self._model.config.train.threads or available_cores()
-        return top_k(left, right, max(min(k, len(right)), 1), skip, threads)
+        return top_k(left, right, max(min(k, len(right)), 1), skip, self._threads, sparse)
 
-    def skipped(self, queries: Table, items: Table, exclude: Any) -> Lists:
-        users = np.full(len(queries), -1)
-        starts = np.zeros(1, np.int64)
-        seen = np.zeros(0, int)
-        if exclude is True:
-            users = self.user_ids(queries)
-            starts, seen = self.seen
-            seen = (
-                seen
-                if items is self.catalogue
-                else self._positions(items, self.catalogue[self.item])[seen]
+    @property
+    def _threads(self) -> int:
+        return self._model.config.train.threads or available_cores()
+
+    def _sparse(self, histories: Histories, items: Table) -> Any:
+        """The item-item term of these queries, for items in the catalogue's order."""
+        from fmjax.kernels.topk import SparseTerm
+
+        positions = places = np.arange(len(self.items), dtype=np.int32)
+        if items is not self.catalogue:
+            positions, places = self.positions(items).astype(np.int32), np.full_like(places, -1)
+            places[positions[positions >= 0]] = np.flatnonzero(positions >= 0)
+        return SparseTerm(histories.queries(self._term.decay), self._term.arrays, positions, places)
+
+    def _offered(self, candidates: Any) -> Table:
+        if candidates is None:
+            return self.catalogue
+        items = self._distinct(self.table_of(candidates, self.item))
+        return items.take(np.argsort(self.positions(items), kind="stable")) if self._term else items
+
+    def _for_history(
+        self,
+        users: Any,
+        history: Any,
+        k: int,
+        context: Any,
+        candidates: Any,
+        exclude_seen: Any,
+        exclude: Any,
+    ) -> Any:
+        import pandas as pd
+
+        record, items = self._model.record, self._offered(candidates)
+        if record.progress is None or record.progress.optimizer != "als":
+            raise InputError("history= needs a ranker with the default loss or als; use fold_in")
+        query = self._queries([""] if users is None else users, context)
+        if len(query) != 1 or self.user in items:
+            raise InputError("a history is for one user at most, with one list of candidates")
+        given = self.table_of(history, self.item)[self.item]
+        taken = self._positions(self.catalogue, given)
+        known = self.histories.of_users(self.user_ids(query))
+        known = known.followed_by(taken[(taken >= 0) & (taken < self._part.size)])
+        left = self._query_side(query, items)[1]
+        if len(known.items):
+            decay = record.neighbours.decay if record.neighbours else 1
+            usual, l2 = np.diff(record.catalogue.starts), record.progress.l2[0, 0]
+            left[:, :-1] = known.vectors(self.trained_items, l2, decay, usual, 1)
+        skip = self._also_skipping(self.skipped(query, items, exclude_seen), query, items, exclude)
+        if exclude_seen is True:
+            skip = self._also_skipping(
+                skip, query, items, Table([self.item], len(given), lambda _: given)
             )
-        elif exclude is not False and exclude is not None:
-            pairs = self.table_of(exclude, self.user)
-            if len(pairs.names) < 2:
-                raise InputError(
-                    f"exclude_seen is True, False, or a frame of {self.user} and {self.item}"
-                )
-            levels, owners = pairs[self.user].levels()
-            at = self._positions(items, pairs[self.item])
-            users = Category(self.user, levels.tolist()).encode(queries)[0]
-            starts, seen = pair_lists(owners[at >= 0], at[at >= 0], len(levels), len(items))
-        lengths = np.append(np.diff(starts), 0)[users]
-        found = seen[spans(starts[users], lengths)]
-        if items is self.catalogue:  # each user's are in order already
-            return np.append(0, np.cumsum(lengths)), found.astype(np.int32, copy=False)
-        rows = np.repeat(np.arange(len(users)), lengths)
-        return pair_lists(rows[found >= 0], found[found >= 0], len(users), len(items))
+        sparse = self._term and self._sparse(known, items)
+        best, scores = self.search(left, self._item_side(items), k, skip, sparse)
+        ids = self._catalogue_ids if candidates is None else self._ids(items)
+        return pd.DataFrame(
+            {self.item: ids.take(best[best >= 0]), "score": scores[best >= 0].astype(float)}
+        )
 
-    @cached_property
-    def seen(self) -> Lists:
-        """For each user's local id, the positions of their items in the catalogue."""
-        shape = self._user_part.size, len(self.items)
-        return pair_lists(*self.history()[:2], *shape)
-
-    def history(self) -> Choices:
-        """For each pair that training met: the user's local id, the item's position, the weight."""
-        known = self._model.record.catalogue
-        if known is None or {known.user, known.item} != {self.user, self.item}:
-            raise InputError(
-                f"the model holds no record of each {self.user}'s {self.item}s: fit it with user= "
-                "and item=, or pass exclude_seen=False or the pairs to leave out"
-            )
-        pairs = known.owners(), known.items
-        users, items = pairs if known.user == self.user else pairs[::-1]
-        levels = Column(self.item, [""] * self._part.rare + self._part.levels)
-        at = self._positions(self.catalogue, levels)[items]
-        return users[at >= 0], at[at >= 0], known.pair_weights()[at >= 0]
-
-    def _distinct(self, items: Table) -> Table:
-        return items.take(np.sort(np.unique(items[self.item].levels()[1], return_index=True)[1]))
-
-    def _top_of_own_lists(self, queries: Table, pairs: Table, k: int, exclude: Any) -> Choices:
+    def _top_of_own_lists(
+        self, queries: Table, pairs: Table, k: int, exclude_seen: Any, exclude: Any
+    ) -> Choices:
         """Each query chooses among the rows of `pairs` that name its user."""
         levels, owners = pairs[self.user].levels()
         items = self._distinct(pairs)
@@ -211,12 +221,15 @@ class Recommender(Towers):
             np.repeat(np.arange(len(users)), lengths),
             listed[spans(starts[users], lengths)],
         )
-        starts, skip = self.skipped(queries, items, exclude)
+        skipped = self.skipped(queries, items, exclude_seen)
+        starts, skip = self._also_skipping(skipped, queries, items, exclude)
         skip = np.repeat(np.arange(len(users)), np.diff(starts)) * len(items) + skip
         offered = ~np.isin(rows * len(items) + at[found], skip)
         rows, found = rows[offered], found[offered]
         (own, left), right = self._query_side(queries, pairs), self._item_side(pairs)
         scores = own[rows] + np.einsum("ij,ij->i", left[rows], right[found])
+        if self._term:
+            scores += self.sparse_scores(self.user_ids(queries))(rows, self.positions(pairs)[found])
         order = np.lexsort((-scores, rows))
         order = order[np.arange(len(rows)) - rows.searchsorted(rows) < k]
         return rows[order], found[order], scores[order]
@@ -252,47 +265,3 @@ class Recommender(Towers):
                 raise InputError(f"the context {name} needs one value, or one for each user")
             rows[str(name)] = lambda column=cells: column
         return self._model.stated(table.extended(rows))
-
-    def _ids(self, items: Table) -> Any:
-        """In the type that they were given in."""
-        column = items[self.item]
-        texts = column.tokens().values
-        if items.text and self._part.integer and all(map(INTEGER.fullmatch, texts)):
-            numbers = Column(self.item, list(map(int, texts)), column.tokens().codes)
-            return to_array(numbers)
-        if items is self.catalogue and (parse := FROM_TOKEN.get(self._part.value_type or "")):
-            with contextlib.suppress(ValueError):  # a side table may add ids of another type
-                return to_array(Column(self.item, list(map(parse, texts)), column.tokens().codes))
-        return to_array(column)
-
-    @cached_property
-    def _catalogue_ids(self) -> Any:
-        return self._ids(self.catalogue)
-
-    def read(self, path: StrPath, column: str) -> Source:
-        """A file of ids or of queries. It need not be laid out as the training file was."""
-        keys = {k: v for k, v in self._model.reading.items() if k in Reading.__struct_fields__}
-        reading = Reading(**{"encoding": self._model.config.data.encoding} | keys)
-        found = read(path, reading, Expected([column]))
-        numbered = getattr(id_parts(self._encoder).get(column), "integer", False)
-        is_list = isinstance(found, Table) and len(found.names) == 1 and column not in found
-        if is_list and not numbered and reading.header is None:  # its first word is an id
-            found = read(path, msgspec.structs.replace(reading, header=False), Expected())
-        return self.table_of(found, column) if isinstance(found, Table) else found
-
-    def table_of(self, given: Any, column: str) -> Table:
-        """From a frame, a path, one id, or a list of ids."""
-        if isinstance(given, os.PathLike):
-            if not isinstance(table := self.read(given, column), Table):
-                raise InputError(f"{given} is sparse text, and not a table with a column {column}")
-            return table
-        listed = isinstance(given, list) and given and isinstance(given[0], Mapping)
-        if listed or isinstance(given, Table | Mapping) or hasattr(given, "columns"):
-            table = self._model.stated(as_table(self._model.broadcast(given)))
-            if len(table.names) == 1 and (table.positional or table.text):
-                return table.renamed([column])
-            return table
-        if np.isscalar(given) or not isinstance(given, Iterable):
-            given = [given]
-        ids = given if hasattr(given, "dtype") else list(given)
-        return Table([column], len(ids), lambda _: as_column(ids))

@@ -10,6 +10,7 @@ from fmjax.data.catalogue import Catalogue
 from fmjax.data.derived import Block
 from fmjax.data.encoding import Encoder
 from fmjax.data.target import Target
+from fmjax.fitted.histories import Neighbours
 
 Arrays = dict[str, np.ndarray]  # the leaves of a pytree, by their paths
 
@@ -100,3 +101,4 @@ class Record(msgspec.Struct, eq=False, kw_only=True):
     catalogue: Catalogue | None = None
     background: Background | None = None
     blend: Blend | None = None
+    neighbours: Neighbours | None = None

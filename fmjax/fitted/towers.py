@@ -1,5 +1,6 @@
 """A second-order FM, or any ranker, as two towers: its score is a(query) + b(item) + ⟨q, p⟩."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -14,6 +15,7 @@ from fmjax.data.encoder import TableEncoder
 from fmjax.data.sparse import Encoded
 from fmjax.errors import InputError
 from fmjax.executors.xla import xla_scores
+from fmjax.fitted.histories import Histories
 from fmjax.io.table import Column, Table
 from fmjax.models.interface import Model, map_marked
 from fmjax.models.sides import Sides
@@ -120,10 +122,10 @@ class Towers:
     def _on_device(self) -> Any:
         return jax.device_put(self._params)
 
-    def _item_factors(self) -> np.ndarray:
-        """The catalogue's vectors without the linear weights, which only tell of popularity."""
+    def _item_factors(self, items: Table) -> np.ndarray:
+        """The items' vectors without the linear weights, which only tell of popularity."""
         weights = 1 if self._is_fm else 1 + self._sides.weight_count(self._params)
-        return self._catalogue_side[:, :-weights]
+        return self._item_side(items)[:, :-weights]
 
     @cached_property
     def of_item(self) -> np.ndarray:
@@ -138,16 +140,64 @@ class Towers:
             self.pooled(replace(rows, values=np.asarray(x * own, np.float32)), side)
             for own, side in [(~mask, Sides.query), (mask, Sides.item)]
         )
-        return (a + b + np.sum((q + self.stand_ins(rows)) * p, 1)).astype(np.float64)
+        factors = a + b + np.sum((q + self.stand_ins(rows)) * p, 1)
+        return (factors + self.sparse_scores_of(rows)).astype(np.float64)
+
+    def ids_of(self, key: str) -> slice:
+        """The features of the user's or the item's own ids."""
+        part = id_parts(self._encoder)[key]
+        first = int(self._encoder.offsets[self._encoder.parts.index(part)])
+        return slice(first, first + part.size)
+
+    def side_features(self, key: str) -> Rows:
+        """A row for each of those ids, with the features that side tables give it."""
+        column = Column(key, id_parts(self._encoder)[key].levels)
+        table = Table([key], len(column), lambda _: column, "the model", text=True)
+        return self._encoder.only(self._encoder.through(key))(table).x
+
+    @cached_property
+    def trained_items(self) -> np.ndarray:
+        """The vectors of the items that training met, without their weights."""
+        return np.ascontiguousarray(self._catalogue_side[: self._part.size, :-1])
+
+    @cached_property
+    def histories(self) -> Histories:
+        """Of a ranker's users, by their local ids."""
+        return Histories.of(self._model.record.catalogue)
+
+    def sparse_scores(self, users: np.ndarray | Histories) -> Callable[[Any, Any], Any]:
+        """(places in `users`, positions in the catalogue) → the item-item term of those pairs."""
+        if (term := self._term) is None:
+            return lambda queries, items: 0
+        from fmjax.kernels.cooccurrence import pair_scores
+
+        known = users if isinstance(users, Histories) else self.histories.of_users(users)
+        return partial(pair_scores, histories=known.queries(term.decay), neighbours=term.arrays)
+
+    def sparse_scores_of(self, rows: Rows) -> Any:
+        """The same term, for whole encoded rows."""
+        if self._term is None:
+            return 0
+        users, items = (self._local_ids(rows, key) for key in (self.user, self.item))
+        users, queries = np.unique(users, return_inverse=True)
+        return self.sparse_scores(users)(queries, items)
+
+    @property
+    def _term(self) -> Any:
+        term = self._model.record.neighbours
+        return term if term is not None and term.mix else None
+
+    def _local_ids(self, rows: Rows, key: str) -> np.ndarray:
+        """Each row's user or item, or −1 if it is unknown."""
+        own, ids, found = self.ids_of(key), rows.ids.ravel(), np.full(len(rows), -1)
+        is_own = (own.start + id_parts(self._encoder)[key].rare <= ids) & (ids < own.stop)
+        is_own &= rows.flat_values != 0
+        found[np.repeat(np.arange(len(rows)), rows.lengths)[is_own]] = ids[is_own] - own.start
+        return found
 
     def stand_ins(self, rows: Rows) -> np.ndarray:
         """[rows, rank]: the average user's vector where the user is unknown, and else zeros."""
-        part = self._user_part
-        local = rows.ids.ravel() - self._encoder.offsets[self._encoder.parts.index(part)]
-        is_user = (local >= part.rare) & (local < part.size) & (rows.flat_values != 0)
-        is_stranger = np.ones((len(rows), 1), bool)
-        is_stranger[np.repeat(np.arange(len(rows)), rows.lengths)[is_user]] = False
-        return is_stranger * self._average_user[None]
+        return (self._local_ids(rows, self.user) < 0)[:, None] * self._average_user[None]
 
     @cached_property
     def _user_part(self) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from fmjax.losses import Loss
@@ -42,6 +43,11 @@ def of_pairs(loss: Loss) -> Callable[[Array, Array], Array]:
         return jnp.mean(jnp.where(others, jax.vmap(loss)(-margins, jnp.ones_like(margins)), 0))
 
     return mean
+
+
+def damped(weights: np.ndarray) -> np.ndarray:
+    """Weights above 1 count by their logarithm, as in ALS: counts of plays would drown the rest."""
+    return np.where(weights > 1, np.log2(1 + weights), weights)
 
 
 RANKING_LOSSES = {"softmax": sampled_softmax, "bpr": bpr}

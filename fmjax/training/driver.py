@@ -125,5 +125,6 @@ def _check_scores(model: Fitted, rows: Dataset, learner: Learner, state: TrainSt
     some = rows.take(np.arange(0, len(rows.y), -(-len(rows.y) // CHECKED_ROWS)))
     with np.errstate(all="ignore"):
         largest = abs(model.predictor.scores(some.x)).max()
-    if not largest <= RUNAWAY * (1 + abs(rows.y).max()):
+    limit = np.inf if model.record.neighbours else RUNAWAY  # a long history adds up to any size
+    if not largest <= limit * (1 + abs(rows.y).max()):
         raise diverged(learner, state, f"a training row has the score {largest:.3g}")

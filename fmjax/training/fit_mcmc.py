@@ -49,7 +49,7 @@ class _SweepFit(ModelLearner):
     def __init__(self, problem: Problem, method: Method) -> None:
         settings, data = method.config.train, method.config.data
         self._problem, self._method, self._task = problem, method, problem.task(method)
-        self._rank, features = method.config.model.rank, problem.features
+        self._rank, features = method.rank, problem.features
         self._kind: Any = "ordinal" if data.task == "ordinal" else problem.target.task
         self._levels, y = None, problem.train.y
         if self._kind == "multiclass":
@@ -107,7 +107,7 @@ class _SweepFit(ModelLearner):
         scale = START_SCALE / (2 if isinstance(train.x, Blocked) else 1)  # lets blocks learn first
         scale *= self._shortness**0.75
         start = FactorInit(model.initializer, scale * model.init_scale, on_host=True)
-        params: Any = fm.init(key, self._problem.features, 0, model.rank, start)
+        params: Any = fm.init(key, self._problem.features, 0, self._rank, start)
         if self._kind == "binary":
             rate = np.average(train.y, weights=train.weight)
             params.w0[...] = ndtri(np.clip(rate, 1e-4, 1 - 1e-4))
@@ -164,7 +164,7 @@ class GibbsFit(_SweepFit):
     def __init__(
         self, problem: Problem, method: Method, state: TrainState, epochs: int | None
     ) -> None:
-        settings, rank = method.config.train, method.config.model.rank
+        settings, rank = method.config.train, method.rank
         self.sweeps, self._chains, self._state = (
             settings.epochs or GIBBS_SWEEPS,
             settings.chains,

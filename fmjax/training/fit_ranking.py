@@ -1,6 +1,6 @@
 """The two ways to fit a ranker: gradient steps on sampled negatives, and ALS over all pairs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +20,7 @@ from fmjax.machine import available_cores
 from fmjax.models.interface import map_marked
 from fmjax.rows import Dataset
 from fmjax.solvers.optimizers import OPTIMIZERS, configured_optimizer
-from fmjax.solvers.ranking import RANKING_LOSSES, RankingSgd, of_pairs
+from fmjax.solvers.ranking import RANKING_LOSSES, RankingSgd, damped, of_pairs
 from fmjax.solvers.sgd import State
 from fmjax.training.checkpoints import check_shapes
 from fmjax.training.defaults import default_batch_size
@@ -29,13 +29,14 @@ from fmjax.training.epochs import Plan, TrainState, asks_to_stop, prefixed
 from fmjax.training.feeds import Batches, InMemory
 from fmjax.training.method import Method
 from fmjax.training.rank_problem import RankProblem
+from fmjax.training.recommender import Factors
 from fmjax.training.sgd_learner import SgdLearner
 
 DEFAULTS = {"softmax": (128, 10.0), "bpr": (32, 2.0)}  # negatives, λ
 ROWS_TO_SEE, EPOCHS = 4_000_000, (5, 30)  # by default, within these bounds
 RATE = 2.0  # times the usual one
 POPULARITY = 0.5  # the power of its count that an item is drawn with
-ALS_SWEEPS, ALS_STEPS = 15, 3
+ALS_SWEEPS = 15
 
 
 class SampledFit(SgdLearner, ModelLearner):
@@ -49,17 +50,18 @@ class SampledFit(SgdLearner, ModelLearner):
         loss = of_pairs(method.objective.loss()) if method.objective else RANKING_LOSSES[name]
         params, finder = problem.initial_params(), problem.finder
         items, taken = finder.item_rows(), np.maximum(problem.taken, 0)
-        popularity = np.bincount(taken, problem.weight, len(items))
+        weight = damped(problem.weight) if method.rules > 1 else problem.weight
+        popularity = np.bincount(taken, weight, len(items))
         known = np.flatnonzero(popularity)  # an item that nobody could have taken is no negative
         queries = finder.query_rows(problem.table)
-        feed = InMemory(
-            Dataset(queries, known.searchsorted(taken).astype(np.int32), problem.weight)
-        )
+        feed = InMemory(Dataset(queries, known.searchsorted(taken).astype(np.int32), weight))
         counts = feed.counts() + items.counts(popularity)
         map_marked(lambda table: table.__setitem__(counts == 0, 0), model.tables, params)
 
         negatives, l2 = DEFAULTS[name]
-        self._l2 = min(l2, feed.weight**0.5 / 25) if settings.l2 == "auto" else settings.l2
+        mean = max(feed.weight / feed.rows, 1) if method.rules > 1 else 1  # weights add no evidence
+        usual = mean * min(l2, (feed.weight / mean) ** 0.5 / 25)
+        self._l2 = usual if settings.l2 == "auto" else settings.l2
         planned = settings.epochs or int(np.clip(ROWS_TO_SEE // feed.rows, *EPOCHS))
         batch_size = min(settings.batch_size or default_batch_size(feed.rows), feed.rows)
         optimizer_name = "adagrad" if settings.optimizer == "auto" else settings.optimizer
@@ -76,7 +78,7 @@ class SampledFit(SgdLearner, ModelLearner):
             _plan(method.config, epochs or planned),
             Batches(batch_size, settings.shuffle, settings.seed, redraw=True),
             counts,
-            lambda _: _validation_columns(problem, self.trainer.params),
+            lambda _: _validation_columns(problem, lambda: problem.fitted(self.trainer.params())),
             None if epochs else method.code.callback,
         )
         self.begin(params, None, self._l2)
@@ -97,41 +99,30 @@ class ImplicitAlsFit(ModelLearner):
     def __init__(
         self, problem: RankProblem, method: Method, state: TrainState, epochs: int | None
     ) -> None:
-        settings, encoder, self._problem = method.config.train, problem.encoder, problem
-        parts = [id_parts(encoder)[name] for name in (problem.finder.user, problem.finder.item)]
-        users, items = (part.encode(problem.table)[0] for part in parts)
-        weight = problem.weight * (np.minimum(users, items) >= 0)
-        shape = parts[0].size, parts[1].size
-        matrix = implicit.confidences(np.maximum(users, 0), np.maximum(items, 0), weight, shape)
-        usual = implicit.default_l2(matrix, method.config.model.rank)
-        self._l2 = usual if settings.l2 == "auto" else settings.l2
-        self._users = implicit.Half(matrix, self._l2, implicit.ACTIVITY)
-        by_item = implicit.Half(matrix.T.tocsr(), self._l2, 0)
-        params = problem.initial_params()
+        settings, finder, self._problem = method.config.train, problem.finder, problem
+        params = problem.using(method).initial_params()
         self._params = params._replace(v=aligned_copy(params.v))
-        firsts = (encoder.offsets[encoder.parts.index(part)] for part in parts)
-        self._p, self._q = (
-            self._params.v[first:][:size] for first, size in zip(firsts, shape, strict=True)
-        )
+        users, items = (self._params.v[finder.ids_of(key)] for key in (finder.user, finder.item))
         threads = settings.threads or available_cores()
-        self._solve_users = self._users.solver(self._p, self._q, by_item.weight, ALS_STEPS, threads)
-        self._solve_items = by_item.solver(self._q, self._p, self._users.weight, ALS_STEPS, threads)
+        self._factors = Factors(self._matrix(), users, items, settings.l2, threads)
         self._best: np.ndarray | None = None
         self._callback = None if epochs else method.code.callback
         self.plan = _plan(method.config, epochs or settings.epochs or ALS_SWEEPS)
 
+    def _matrix(self) -> Any:
+        known, items = (
+            self._problem.catalogue,
+            id_parts(self._problem.encoder)[self._problem.finder.item],
+        )
+        shape = len(known.starts) - 1, items.size
+        return implicit.confidences(known.owners(), known.items, known.pair_weights(), shape)
+
     def steps(self, epoch: int, skip: int) -> Iterator[tuple[np.ndarray, float]]:
         if not skip:
-            self._solve_users()
-            self._solve_items()
-            with np.errstate(all="ignore"):  # an overflow shows in the loss
-                loss = self._users.loss(self._p, self._q)
-            yield np.array([loss]), 1.0
+            yield np.array([self._factors.sweep().loss()]), 1.0
 
     def measure(self, epoch: int, loss: float) -> dict[str, float]:
-        return {"epoch": epoch, "loss": loss} | _validation_columns(
-            self._problem, lambda: self._params
-        )
+        return {"epoch": epoch, "loss": loss} | _validation_columns(self._problem, self.model)
 
     def after_epoch(self, state: TrainState) -> bool:
         if self._callback is None:
@@ -156,7 +147,7 @@ class ImplicitAlsFit(ModelLearner):
         return self._params
 
     def model(self) -> Fitted:
-        return self._problem.fitted(self._params, "als", self._l2)
+        return self._problem.fitted(self._params, "als", self._factors.l2)
 
 
 def _plan(config: Config, epochs: int) -> Plan:
@@ -170,7 +161,7 @@ def _plan(config: Config, epochs: int) -> Plan:
     return Plan(epochs, f"validation_{named[0]}", patience)
 
 
-def _validation_columns(problem: RankProblem, params: Any) -> dict[str, float]:
-    """`params` is a function, as most fits have no validation rows to copy them for."""
-    found = problem.validation and problem.evaluate(problem.fitted(params()))
+def _validation_columns(problem: RankProblem, model: Callable[[], Fitted]) -> dict[str, float]:
+    """`model` is a function, as most fits have no validation rows to make one for."""
+    found = problem.validation and problem.evaluate(model())
     return prefixed("validation", found["metrics"]) if found else {}

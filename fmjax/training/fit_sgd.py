@@ -293,7 +293,7 @@ class SgdFit(SgdLearner, ModelLearner):
     def _init(self, features: int, block: int | None = None) -> Tree:
         key, fields = jax.random.key(self._settings.seed), len(self.problem.encoder.columns)
         key = key if block is None else jax.random.fold_in(key, block)
-        return self._model.init(key, features, fields, self._method.config.model.rank)
+        return self._model.init(key, features, fields, self._method.rank)
 
     @cached_property
     def _one_feature(self) -> Tree:

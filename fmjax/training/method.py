@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 
 from fmjax import objectives
-from fmjax.config import TABLE_OF, Config, changed, with_keys
+from fmjax.config import TABLE_OF, USUAL_RANK, Config, changed, with_keys
 from fmjax.data.rules import RULES
 from fmjax.errors import InputError
 from fmjax.fitted.model import Fitted, task_of
@@ -13,7 +13,7 @@ from fmjax.models import registry
 from fmjax.models.sides import check_ranks
 from fmjax.objectives import Objective
 from fmjax.solvers.optimizers import DENSE_KEYS, dense_marks
-from fmjax.training.solver_table import SOLVERS, Solver, choose_solver, takes
+from fmjax.training.solver_table import DEFAULT_RANKER, SOLVERS, Solver, choose_solver, takes
 from fmjax.user_code import UserCode
 
 _OF_NAMED_OPTIMIZERS = ("learning_rate", "schedule", "clip", "l1", "weight_decay", *DENSE_KEYS)
@@ -43,6 +43,23 @@ class Method(NamedTuple):
     @property
     def learns_l2(self) -> bool:
         return self.solver.holds_out and self.config.train.l2 == "auto" and self.start is None
+
+    @property
+    def rank(self) -> int:
+        """Where it is "auto", that of a ranker that does not choose."""
+        rank = self.config.model.rank
+        return USUAL_RANK if rank == "auto" else rank
+
+    def under_rules(self, rules: int) -> "Method":
+        """As a checkpoint began it. Under the first rules a ranker chose nothing."""
+        method, data = self._replace(rules=rules), self.config.data
+        if rules > 1 or not self.solver.ranks:
+            return method
+        if self.solver is SOLVERS[DEFAULT_RANKER]:
+            has_features = data.join or data.user_features or data.item_features
+            name = "ranking by sampled negatives" if has_features else "ranking by ALS"
+            method = method._replace(solver=SOLVERS[name])
+        return method.with_keys(rank=16) if self.config.model.rank == "auto" else method
 
     @property
     def data_choices(self) -> str:
@@ -120,6 +137,10 @@ def _reasons_to_refuse(config: Config) -> dict[str, str]:
     if model.name == registry.CUSTOM:
         unused.add("options")
     reasons = dict.fromkeys(sorted(unused), f"does not apply to the model {model.name}")
+    if model.rank == "auto" and config.data.task != "ranking":
+        reasons["rank"] = "can be 'auto' only for ranking"
+    if config.data.task == "ranking" and config.data.time is None:
+        reasons |= dict.fromkeys(["decay", "half_life"], "needs data.time")
     if model.initializer == "xavier":
         reasons["init_scale"] = "does not apply to xavier, which has a scale of its own"
     if not train.early_stopping:
@@ -163,11 +184,11 @@ def _check_metrics(config: Config) -> None:
 def _check_start(
     start: Fitted, config: Config, solver: Solver, objective: Objective | None
 ) -> None:
+    if "ranking" in (start.target.task, config.data.task):
+        raise InputError("a ranker goes on training only by FMRanker.partial_fit")
     is_fixed = start.record.posterior or start.record.blend or config.model.name == "poly2"
     if is_fixed or not takes(solver, "start"):
         raise InputError("only the solver optax can go on training, and not with poly2 or auto")
-    if start.target.task == "ranking":
-        raise InputError("a ranker cannot go on training; fit it again, or fold in new users")
     default = objectives.DEFAULT_LOSS[start.target.task]
     then, now = (c.train.loss or default for c in (start.config, config))
     if then != now and not (start.target.classes and {then, now} <= _LOSSES_OF_LOGITS):

@@ -64,10 +64,10 @@ class RankProblem:
                 everything.take(np.flatnonzero(m)) for m in (~mask, mask)
             )
         self.table: Any = self._train.x
-        self.encoder, self._catalogue = _encoder(self._train, method, sides)
+        self.encoder, self.catalogue = _encoder(self._train, method, sides)
         self.unmatched: dict[str, int] = {}
         features = self.encoder.features
-        check_fits(features, method.config.model.rank, lambda: f"there are {features:,} features")
+        check_fits(features, method.rank, lambda: f"there are {features:,} features")
         if np.count_nonzero(np.bincount(self.taken[self.taken >= 0])) < 2:
             raise InputError("ranking needs interactions with two items or more")
 
@@ -117,10 +117,12 @@ class RankProblem:
     def initial_params(self) -> Any:
         config = self._method.config
         key, fields = jax.random.key(config.train.seed), len(self.encoder.columns)
-        params = self.model.init(key, self.encoder.features, fields, config.model.rank)
+        params = self.model.init(key, self.encoder.features, fields, self._method.rank)
         return jax.tree.map(lambda leaf: np.require(leaf, requirements="W"), params)
 
-    def fitted(self, params: Tree, optimizer: str = "none", l2: float = 0.0) -> Fitted:
+    def fitted(
+        self, params: Tree, optimizer: str = "none", l2: float = 0.0, neighbours: Any = None
+    ) -> Fitted:
         """The model with these parameters. `fold_in` needs the method and the penalty."""
         penalties = np.full(
             (sum(jax.tree.leaves(self.model.tables)), len(self.encoder.parts)), float(l2)
@@ -133,7 +135,8 @@ class RankProblem:
             params=to_arrays(params),
             baseline=None,
             progress=Progress(optimizer, {}, counts, penalties, 0.0),
-            catalogue=self._catalogue,
+            catalogue=self.catalogue,
+            neighbours=neighbours,
         )
         return Fitted(record, self._method.code)
 
@@ -170,6 +173,8 @@ def _encoder(
     encoder = infer_encoder(chosen, options, sides, method.rules)
     ignored = {name: "not named as context" for name in table.names if name not in spoken_for}
     encoder.dropped |= ignored
-    catalogue = Catalogue.of(encoder, chosen, options, weight=rows.weights)
+    catalogue = Catalogue.of(
+        encoder, replace(table, positional=False), options, None, rows.weights, rows.rejected
+    )
     assert catalogue is not None
     return encoder, catalogue

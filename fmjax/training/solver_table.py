@@ -7,6 +7,7 @@ from fmjax.config import TABLE_OF, Config, changed
 from fmjax.errors import InputError
 from fmjax.user_code import UserCode
 
+DEFAULT_RANKER = "ranking with item-item weights"
 SUPERVISED = ("auto", "binary", "multiclass", "regression")
 _TARGET = "target hash_buckets min_count auc_group executor "
 _RANKING = "context user_features item_features label k sampled_negatives repeats loss l2 "
@@ -88,6 +89,12 @@ SOLVERS = {
         ("ranking",),
         takes_code=UserCode._fields,
     ),
+    DEFAULT_RANKER: Solver(
+        "fmjax.training.fit_recommender:RecommenderFit",
+        _keys(_RANKING + _STOPPING, "decay mix half_life") - {"context"},
+        ("ranking",),
+        takes_code=("callback",),
+    ),
     "ranking by ALS": Solver(
         "fmjax.training.fit_ranking:ImplicitAlsFit",
         _keys(_RANKING + _STOPPING) - {"context", "user_features", "item_features"},
@@ -108,7 +115,7 @@ def takes(solver: Solver, key: str) -> bool:
 def choose_solver(config: Config, has_sides: bool = False) -> Solver:
     """The solver of a config; InputError for a setting that would have no effect with it.
 
-    Ranking takes ALS unless the loss, a feature or a setting needs gradient steps.
+    Without a loss, ranking takes the default unless context or a setting needs gradient steps.
     """
     name, given = config.train.solver, changed(config)
     given = {key: value for key, value in given.items() if value != _HARMLESS.get(key, ...)}
@@ -120,10 +127,10 @@ def choose_solver(config: Config, has_sides: bool = False) -> Solver:
         has_features = has_sides or bool(config.data.join or config.data.implicit)
         if config.train.loss == "als" and (has_features or "context" in given):
             raise InputError("the loss als takes no features or context; use softmax or bpr")
-        als, sampled = SOLVERS["ranking by ALS"], SOLVERS["ranking by sampled negatives"]
-        needs_steps = has_features or given.keys() & (sampled.keys - als.keys)
-        by_als = config.train.loss == "als" or (config.train.loss is None and not needs_steps)
-        name = "ranking by ALS" if by_als else "ranking by sampled negatives"
+        usual, sampled = SOLVERS[DEFAULT_RANKER], SOLVERS["ranking by sampled negatives"]
+        needs_steps = config.data.implicit or given.keys() & (sampled.keys - usual.keys)
+        name = "ranking by ALS" if config.train.loss == "als" else "ranking by sampled negatives"
+        name = DEFAULT_RANKER if config.train.loss is None and not needs_steps else name
     elif name not in SOLVERS or " " in name:
         names = ", ".join(name for name in SOLVERS if " " not in name)
         raise InputError(f"train.solver must be one of {names}, not {name!r}")

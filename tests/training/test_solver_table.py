@@ -20,6 +20,7 @@ BASES = {
     "the model auto": {"model": "auto", "early_stopping": True, "epochs": 3},
     "gibbs": {"solver": "gibbs", "epochs": 12},
     "als": {"solver": "als", "epochs": 3},
+    "ranking with item-item weights": {"epochs": 3},
     "ranking by ALS": {"loss": "als", "epochs": 3},
     "ranking by sampled negatives": {"loss": "bpr", "epochs": 3},
 }
@@ -60,7 +61,9 @@ OTHER = {
 }
 # These choose how or where the same result is computed, or act on validation rows.
 ELSEWHERE = "solver loss early_stopping patience monitor metrics refit start gradient updates "
-ELSEWHERE += "executor threads devices shard_tables checkpoint_seconds half_life name options seed"
+ELSEWHERE += (
+    "executor threads devices shard_tables checkpoint_seconds half_life decay mix name options seed"
+)
 
 
 def vectors(solver, **keys):
