@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fmjax.config import DataConfig, convert, with_keys
+from fmjax.config import DataConfig, changed, convert, with_keys
 from fmjax.data.interactions import interactions
 from fmjax.errors import InputError
 from fmjax.estimators.base import BaseFM, checked, plain, sides_of
@@ -17,6 +17,7 @@ from fmjax.fitted.loading import load
 from fmjax.fitted.ranking_evaluation import evaluate_ranking
 from fmjax.training.fit_recommender import updated
 from fmjax.training.method import choose_method
+from fmjax.training.recommender import Choice
 
 
 @with_parameters(ranks=True)
@@ -77,6 +78,11 @@ class FMRanker(BaseFM):
         """
         if y is not None or not hasattr(self, "model_"):
             return self.fit(table, y)
+        now, then = changed(self._settings()[0]), changed(self.model_.config)
+        for key in [key for key in (*Choice._fields, "loss") if now.get(key) != then.get(key)]:
+            raise InputError(
+                f"partial_fit keeps the {key} of the first fit; fit again to change it"
+            )
         rows = interactions(checked(table, fitting=True), self.model_.config.data, training=True)
         model = updated(self.model_, rows, sides_of(rows.x, self.side_tables))
         model.record.background = background_of(model, model.encode(rows.x), rows.weight)
@@ -98,7 +104,12 @@ class FMRanker(BaseFM):
         if fitted.target.task != "ranking":
             raise InputError(f"{path} holds a {fitted.target.task} model")
         ranker = cls._with_settings_of(fitted, model, loss)
-        ranker.model_ = fitted
+        ranker.model_, ranker.diagnostics_ = fitted, None
+        if (term := fitted.record.neighbours) and (progress := fitted.record.progress):
+            choice = Choice(
+                fitted.rank, float(progress.l2[0, 0]), term.decay, term.mix, term.half_life
+            )
+            ranker.diagnostics_ = {"chosen": choice._asdict()}
         return ranker
 
     def predict(self, X: Any) -> np.ndarray:

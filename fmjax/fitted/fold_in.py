@@ -45,7 +45,9 @@ def fold_in(model: Any, examples: Examples) -> tuple[Record, dict[str, int]]:
         raise InputError("folding in needs a ranker or an optax model, whose users are not hashed")
     unused: dict[str, Any] = {}
     if ranks:
-        is_known = finder.positions(examples.x) >= 0
+        at = finder.positions(examples.x)
+        trained = len(finder.trained_items) if record.progress.optimizer == "als" else np.inf
+        is_known = (at >= 0) & (at < trained)
         unused["unknown item"], examples = (
             np.sum(~is_known),
             examples.take(np.flatnonzero(is_known)),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import jax
 import msgspec
 import numpy as np
 
@@ -51,6 +52,10 @@ class RecommenderFit(ImplicitAlsFit):
         self._data = Interactions(known, items, self._choice.half_life, threads)
         l2 = "auto" if self._choice.l2 is None else self._choice.l2
         super().__init__(problem, method.with_keys(rank=self._choice.rank, l2=l2), state, epochs)
+        # Drawn apart from the other features, so that those cannot change the result.
+        key, rank = jax.random.key(method.config.train.seed), self._choice.rank
+        start = problem.model.init(key, known.users + items, 2, rank).v
+        self._factors.users[:], self._factors.items[:] = np.split(start, [known.users])
 
     def diagnostics(self) -> dict[str, Any]:
         return {"chosen": self._choice._replace(l2=self._factors.l2)._asdict()}

@@ -111,7 +111,9 @@ def test_features_change_no_warm_score(ranker):
         "item": pd.DataFrame(
             {"item": range(ITEMS + 5), "shelf": [f"s{i // 50}" for i in range(605)]}
         ),
-        "user": pd.DataFrame({"user": range(500), "kind": ["a", "b"] * 250}),
+        "user": pd.DataFrame(
+            {"user": range(500), "kind": ["a", "b"] * 250, "age": np.linspace(18, 80, 500)}
+        ),
     }
     model = fmjax.FMRanker(time="t", rank=8, side_tables=sides).fit(TRAIN)
     warm = TEST[TEST.item.isin(TRAIN.item)]
@@ -130,9 +132,12 @@ def test_a_nightly_update_learns_new_users_and_items(ranker, tmp_path):
     )
     fmjax.FMRanker.load(tmp_path / "m").partial_fit(night).save(tmp_path / "m")
     model = fmjax.FMRanker.load(tmp_path / "m")
+    assert model.diagnostics_ == ranker.diagnostics_
     assert model.recommend(history=[7000], k=1).item[0] == 7001
     assert not {50, 7000, 7001} & set(model.recommend(900).item)
     assert model.score(TEST) > 0.95 * ranker.score(TEST)
+    with pytest.raises(fmjax.InputError, match="keeps the mix"):
+        model.set_params(mix=5.0).partial_fit(night)
 
 
 def test_rejected_and_excluded_items_are_not_offered(ranker):
