@@ -34,9 +34,8 @@ def split(name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
         return log[log.step < 10], log[log.step == 10][:1000]
     folder = Path(os.environ["FMJAX_DATA"], name.removesuffix("-without-validation"))
     if not name.startswith("beauty"):
-        return tuple(
-            pd.read_csv(folder / f"{s}.csv.gz")[["user", "item"]] for s in ("train", "test")
-        )
+        parts = (pd.read_csv(folder / f"{part}.csv.gz") for part in ("train", "test"))
+        return tuple(part.iloc[:, :2].set_axis(["user", "item"], axis=1) for part in parts)
     users = pd.read_csv(folder / "log.csv.gz").groupby("user")
     return users.head(-1 if name == "beauty" else -2), users.tail(1)
 
