@@ -15,8 +15,8 @@ from fmjax.data.sparse import SparseEncoder
 from fmjax.data.target import Target
 from fmjax.errors import InputError
 from fmjax.files import StrPath, atomic
-from fmjax.fitted.model import Fitted, to_arrays
-from fmjax.fitted.record import Encoder, Record
+from fmjax.fitted.model import Fitted
+from fmjax.fitted.record import Encoder, Record, to_arrays
 from fmjax.io.locations import DataFile
 from fmjax.io.streams import open_text
 from fmjax.io.table import positions

@@ -26,7 +26,7 @@ from fmjax.fitted.explain import Explanation
 from fmjax.fitted.fold_in import fold_in
 from fmjax.fitted.ranking_evaluation import evaluate_ranking
 from fmjax.fitted.recommend import Recommender
-from fmjax.fitted.record import Arrays, Record
+from fmjax.fitted.record import Record, from_arrays, to_arrays
 from fmjax.fitted.requests import RequestReader
 from fmjax.io.concatenate import join_sources
 from fmjax.io.sources import is_path
@@ -389,27 +389,3 @@ def task_of(config: Config, target: Target, objective: Objective | None) -> Task
 
 def with_outputs(model: Model, target: Any) -> Model:
     return stacked(model, len(target.classes)) if target.task == "multiclass" else model
-
-
-def to_arrays(tree: Tree) -> Arrays:
-    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def from_arrays(arrays: Arrays, like: Tree) -> Tree:
-    names = [_name(path) for path, _ in jax.tree.leaves_with_path(like)]
-    if sorted(names) != sorted(arrays):
-        raise InputError(f"the arrays are {sorted(arrays)}, but {sorted(names)} are needed")
-    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in names])
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-def without_paths(config: Any) -> Any:
-    """A model's config names no file: it may be shared, and its side tables are inside it."""
-    data = msgspec.structs.replace(
-        config.data, train="", validation=None, test=None, join=(), groups=None
-    )
-    train = msgspec.structs.replace(config.train, start=None)
-    return msgspec.structs.replace(config, data=data, train=train)

@@ -1,7 +1,8 @@
 """All that a trained model consists of, as plain data. This is what its file holds."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+import jax
 import msgspec
 import numpy as np
 
@@ -10,7 +11,9 @@ from fmjax.data.catalogue import Catalogue
 from fmjax.data.derived import Block
 from fmjax.data.encoding import Encoder
 from fmjax.data.target import Target
+from fmjax.errors import InputError
 from fmjax.fitted.histories import Neighbours
+from fmjax.models.interface import Tree
 
 Arrays = dict[str, np.ndarray]  # the leaves of a pytree, by their paths
 
@@ -102,3 +105,27 @@ class Record(msgspec.Struct, eq=False, kw_only=True):
     background: Background | None = None
     blend: Blend | None = None
     neighbours: Neighbours | None = None
+
+
+def to_arrays(tree: Tree) -> Arrays:
+    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def from_arrays(arrays: Arrays, like: Tree) -> Tree:
+    names = [_name(path) for path, _ in jax.tree.leaves_with_path(like)]
+    if sorted(names) != sorted(arrays):
+        raise InputError(f"the arrays are {sorted(arrays)}, but {sorted(names)} are needed")
+    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in names])
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def without_paths(config: Any) -> Any:
+    """A model's config names no file: it may be shared, and its side tables are inside it."""
+    data = msgspec.structs.replace(
+        config.data, train="", validation=None, test=None, join=(), groups=None
+    )
+    train = msgspec.structs.replace(config.train, start=None)
+    return msgspec.structs.replace(config, data=data, train=train)

@@ -15,7 +15,8 @@ from fmjax.data.interactions import feature_sides
 from fmjax.data.sides import Side
 from fmjax.errors import InputError
 from fmjax.fitted.histories import Histories, Neighbours
-from fmjax.fitted.model import Fitted, to_arrays
+from fmjax.fitted.model import Fitted
+from fmjax.fitted.record import to_arrays
 from fmjax.fitted.towers import Towers
 from fmjax.io.table import Table
 from fmjax.machine import available_cores, check_fits
@@ -40,10 +41,8 @@ class RecommenderFit(ImplicitAlsFit):
     def __init__(
         self, problem: RankProblem, method: Method, state: TrainState, epochs: int | None
     ) -> None:
-        known, threads = (
-            Histories.of(problem.catalogue),
-            method.config.train.threads or available_cores(),
-        )
+        known = Histories.of(problem.catalogue)
+        threads = method.config.train.threads or available_cores()
         items = id_parts(problem.encoder)[problem.finder.item].size
         if state.first:
             self._choice = Choice(**state.first["diagnostics"]["chosen"])

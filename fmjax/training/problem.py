@@ -22,8 +22,8 @@ from fmjax.data.splits import assign_folds, held_out
 from fmjax.data.target import Target
 from fmjax.errors import InputError
 from fmjax.fitted.evaluation import measure
-from fmjax.fitted.model import Fitted, task_of, to_arrays, without_paths
-from fmjax.fitted.record import Record
+from fmjax.fitted.model import Fitted, task_of
+from fmjax.fitted.record import Record, to_arrays, without_paths
 from fmjax.io.table import Sparse
 from fmjax.machine import check_fits
 from fmjax.models.interface import shift_bias

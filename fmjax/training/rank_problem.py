@@ -19,9 +19,9 @@ from fmjax.data.schema import infer_encoder
 from fmjax.data.sides import Side
 from fmjax.data.target import Target
 from fmjax.errors import InputError
-from fmjax.fitted.model import Fitted, to_arrays, without_paths
+from fmjax.fitted.model import Fitted
 from fmjax.fitted.recommend import Recommender
-from fmjax.fitted.record import Progress, Record
+from fmjax.fitted.record import Progress, Record, to_arrays, without_paths
 from fmjax.io.table import Table
 from fmjax.machine import check_fits
 from fmjax.models import registry

@@ -44,7 +44,9 @@ def choose(
     if len(known.items) < LEAST_PAIRS:
         return stated
     search = _Search(known, items, given, config, threads)
-    return search.best(stated) if len(search.queries.starts) > LEAST_QUERIES else stated
+    chosen = search.best(stated) if search.queries.users >= LEAST_QUERIES else stated
+    vars(search).clear()  # its caches refer to it, and would hold their tables through the fit
+    return chosen
 
 
 class _Search:
@@ -53,21 +55,15 @@ class _Search:
     ) -> None:
         self._config, self._items, self._threads = config, items, threads
         self._metric = full_metric_name(config, config.train.monitor or "ndcg")
-        self._ordered, rng = (
-            config.data.time is not None,
-            np.random.default_rng(config.data.split_seed),
-        )
-        times = None
+        self._ordered = config.data.time is not None
+        rng, times = np.random.default_rng(config.data.split_seed), None
         if given is None:
             held = rng.random(len(known.items)) < HELD_OUT
             if self._ordered:  # each user's last item, so that no query holds a later one
                 held = np.diff(known.owners, append=-1) != 0
             held &= np.bincount(known.owners, ~held, known.users)[known.owners] > 0
-            given, times, known = (
-                (known.owners[held], known.items[held]),
-                known.times[held],
-                known.where(~held),
-            )
+            given, times = (known.owners[held], known.items[held]), known.times[held]
+            known = known.where(~held)
         users, most = np.unique(given[0]), int(np.clip(QUERY_WORK // items, *QUERIES))
         users = np.sort(rng.permutation(users)[:most])
         asked = np.isin(given[0], users)

@@ -10,8 +10,7 @@ import jax
 import numpy as np
 import optax
 
-from fmjax.fitted.model import from_arrays, to_arrays
-from fmjax.fitted.record import Arrays, Progress
+from fmjax.fitted.record import Arrays, Progress, from_arrays, to_arrays
 from fmjax.models.interface import Tree
 from fmjax.solvers.optimizers import NamedState
 
