@@ -89,8 +89,8 @@ def draw(ratios: pd.DataFrame, path: str) -> None:
     axes.axvline(0, color="black", linewidth=0.8)
     for name in ratios:
         axes.plot(100 * (ratios[name] - 1), ratios.index, "o", label=name)
-    axes.set_xscale("symlog", linthresh=10, linscale=2)
-    ticks = [-50, -20, -10, -5, 0, 5, 10, 20]
+    axes.set_xscale("symlog", linthresh=10)
+    ticks = [-50, -20, -10, -5, 0, 5, 10]
     axes.set_xticks(ticks, [f"{tick:+}%" if tick else "0" for tick in ticks])
     axes.set_xlabel("test loss against the better of CatBoost and LightGBM; left is better")
     axes.grid(alpha=0.3)
