@@ -1,6 +1,7 @@
 """Sweeps: every trial with every seed and fold, selected on validation data, and resumable."""
 
 import json
+import re
 import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fmjax.config import Config, with_keys
+from fmjax.data.rules import RULES
 from fmjax.errors import InputError
 from fmjax.experiment import folders
 from fmjax.experiment.comparing import Summary, summarise
@@ -108,13 +110,17 @@ def sweep(
     settings = load_config(config, overrides)
     if settings.sweep is None or settings.train.start:
         raise InputError("a sweep needs a [sweep] table, and cannot go on from train.start")
-    if out is not None and settings.train.optimizer == "auto" and _began_with_adagrad(Path(out)):
-        settings = with_keys(settings, optimizer="adagrad")
+    rules = RULES if out is None else _rules_of(Path(out))
+    if rules == 1:  # sweep.toml holds the defaults of its release
+        if settings.train.optimizer == "auto":
+            settings = with_keys(settings, optimizer="adagrad")
+        if settings.model.rank == "auto":
+            settings = with_keys(settings, rank=16)
     plan = settings.sweep
     assert plan is not None
     by_number = numbered(candidates := trials(settings))
     seeds = list(dict.fromkeys(plan.seeds)) or [settings.train.seed]
-    runner = TrialRunner(code, plan, seeds[0])
+    runner = TrialRunner(code, plan, seeds[0], rules)
     metric = runner.metric(list(by_number.values()))
     folder = None if out is None else Path(out)
     if folder:
@@ -186,7 +192,7 @@ def _claim(folder: Path, config: Config, candidates: list[Config], same_code: bo
     if not (marker.name in manifest.names() and marker.exists()):
         folders.check_free(folder, overwrite=False, remedy="choose another --out")
         manifest.claim(SWEEP_FILES)
-        _write(marker, heading + to_toml(config))
+        _write(marker, f"{heading}# rules: {RULES}\n{to_toml(config)}")
     elif not _describes(marker.read_text("utf-8"), heading, config):
         raise InputError(
             f"{folder} holds a sweep with other settings or data; choose another --out"
@@ -197,12 +203,12 @@ def _claim(folder: Path, config: Config, candidates: list[Config], same_code: bo
         )
 
 
-def _began_with_adagrad(folder: Path) -> bool:
-    """Release 0.2.0 wrote that default into sweep.toml, and the rest of its trials must match."""
-    with suppress(OSError, ValueError, KeyError):
-        began = tomllib.loads((folder / "sweep.toml").read_text("utf-8"))
-        return bool(began["train"]["optimizer"] == "adagrad")
-    return False
+def _rules_of(folder: Path) -> int:
+    """Those that the sweep there began under, which the rest of its trials must follow too."""
+    with suppress(OSError, ValueError):
+        stated = re.search(r"^# rules: (\d+)$", (folder / "sweep.toml").read_text("utf-8"), re.M)
+        return int(stated[1]) if stated else 1  # release 0.2.0 stated none
+    return RULES
 
 
 def _describes(marker: str, heading: str, config: Config) -> bool:

@@ -38,20 +38,20 @@ class TrialRunner:
         best: (its badness, its config, the run), of the best so far that had the first seed.
     """
 
-    def __init__(self, code: UserCode, plan: SweepConfig, first_seed: int) -> None:
+    def __init__(self, code: UserCode, plan: SweepConfig, first_seed: int, rules: int) -> None:
         self.code, self.plan = code.checked(), plan
         self._inputs = lru_cache(1)(read_inputs)
         self._jobs: dict[Any, Job] = {}
         self._plans: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self._settled: dict[str, tuple[Method, dict[str, str]]] = {}
-        self._first_seed = first_seed
+        self._first_seed, self._rules = first_seed, rules
         self._selects_by: str | None = None
         self._rows = 0
         self.best: tuple[float, Config, Run] | None = None
 
     def __reduce__(self) -> Any:
         """Another process reads the data for itself."""
-        return TrialRunner, (self.code, self.plan, self._first_seed)
+        return TrialRunner, (self.code, self.plan, self._first_seed, self._rules)
 
     def processes(self, configs: list[Config], jobs: int | None) -> int:
         """How many share these runs, once `metric` has read the data. `jobs` is what was asked."""
@@ -141,7 +141,7 @@ class TrialRunner:
             and metric not in (train.metrics or ())
         ):
             config = with_keys(config, metrics=(*(train.metrics or ()), metric))
-        method = choose_method(config, self.code)
+        method = choose_method(config, self.code).under_rules(self._rules)
         model = None if self.code.model or not method.code.model else config.model
         key = repr((model, train.loss, train.loss_options))
         if key not in self._settled:

@@ -107,6 +107,19 @@ def test_a_released_sweep_resumes_with_its_trials(command):
     assert len(before) == 2
 
 
+def test_a_released_ranking_sweep_goes_on_with_plain_als(command):
+    shutil.copytree(STORED / "0.2.0-ranking-sweep", ".", dirs_exist_ok=True)
+    marker = Path("sweep/sweep.toml")
+    marker.write_text(marker.read_text().replace("/data/", f"{Path.cwd()}/"))
+    trial = Path("sweep/trials/00002-seed0.json")
+    before = pd.DataFrame(json.loads(trial.read_text())["history"]).drop(columns="seconds")
+    trial.unlink()
+    command("sweep s.toml --out sweep")
+    after = pd.DataFrame(json.loads(trial.read_text())["history"])
+    pd.testing.assert_frame_equal(after[before.columns], before, rtol=1e-4)
+    assert fmjax.load("sweep/best/model.safetensors").record.neighbours is None
+
+
 def test_a_released_file_goes_on_training():
     frame = pd.read_csv(STORED / "v1/rows.csv")
     model = fmjax.FMClassifier.load(STORED / "v1/table.safetensors")
