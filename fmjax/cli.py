@@ -118,8 +118,13 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", type=Path, required=True, metavar="MODEL")
     add("--overwrite", action="store_true")
 
-    add = command("export", "write a model for libFM or torchfm", "model", overrides=False)
-    add("--format", required=True, choices=["libfm", "torchfm"])
+    add = command(
+        "export", "write a model as ONNX, or for libFM or torchfm", "model", overrides=False
+    )
+    add("--format", required=True, choices=["onnx", "libfm", "torchfm"])
+    add(
+        "-k", type=int, help="the number of items that a ranker's ONNX graph returns; 10 by default"
+    )
     add("--features", type=Path, metavar="FILE", help="also write each id's name, as CSV")
     add("-o", "--output", type=Path, required=True, metavar="FILE")
     add("--overwrite", action="store_true")

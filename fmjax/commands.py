@@ -289,17 +289,12 @@ def import_command(args: Namespace) -> None:
 
 
 def export_command(args: Namespace) -> None:
-    from fmjax.fitted.export import libfm_advice, torchfm_field_sizes
-
     _check_new([args.output, args.features], args.overwrite, args.model)
     output_format(args.features)
     model = fmjax.load(args.model)
-    fmjax.export_model(model, args.output, args.format)
+    usage = fmjax.export_model(model, args.output, args.format, k=args.k)
     if args.features:
         names = model.feature_names
         write_table({"id": np.arange(len(names)), "feature": names}, args.features)
-    link = "identity" if model.target.task == "regression" else model.record.link
-    sizes = f", field sizes {torchfm_field_sizes(model)}" if args.format == "torchfm" else ""
-    print(printable(f"saved {args.output}; it does not record: link {link}{sizes}"))
-    if args.format == "libfm":
-        print(libfm_advice(model))
+    for line in f"saved {args.output}; {usage}".splitlines():
+        print(printable(line))

@@ -69,6 +69,8 @@ class Objective:
         if self.link is None:
             return scores
         options = {k: v for k, v in self.options.items() if k in keywords(self.link, 1)}
+        if inspect.getmodule(self.link) is links or links.array_module(scores) is not np:
+            return self.link(scores, **options)
         padded = pad(scores, bucket(len(scores), 2))  # a JAX function compiles for each size
         return np.asarray(self.link(padded, **options), np.float64)[: len(scores)]
 

@@ -1,5 +1,7 @@
 """Crossed features for `poly2`: each pair in a row, hashed to a feature of its own."""
 
+from typing import Any
+
 import numpy as np
 
 from fmjax.errors import InputError
@@ -31,12 +33,17 @@ def with_crosses(x: Rows | np.ndarray, buckets: int) -> Rows:
         for part in np.array_split(alike, len(alike) * len(i) // 2**20 + 1):
             own, x = rows[part].padded(length)
             wide = own.astype(np.uint64)
-            mixed = (wide[:, i] << 32 | wide[:, j]) * np.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ mixed >> 32) * np.uint64(0xD6E8FEB86659FD93) >> 32
+            crossed = rows.features + pair_bucket(wide[:, i], wide[:, j], buckets)
             at = starts[part, None] + np.arange(length + len(i))[None]
-            ids[at] = np.hstack([own, (rows.features + mixed % buckets).astype(np.int32)])
+            ids[at] = np.hstack([own, crossed.astype(np.int32)])
             values[at] = np.hstack([x, x[:, i] * x[:, j]])
     return Rows.from_ragged(ids, values, starts, features=rows.features + buckets)
+
+
+def pair_bucket(low: Any, high: Any, buckets: int) -> Any:
+    """The hash of two ids in ascending order. All are uint64."""
+    mixed = ((low << 32) + high) * np.uint64(0x9E3779B97F4A7C15)
+    return ((mixed ^ mixed >> 32) * np.uint64(0xD6E8FEB86659FD93) >> 32) % buckets
 
 
 def _pair_counts(rows: Rows) -> np.ndarray:

@@ -17,7 +17,7 @@ from fmjax.rows import Rows, as_rows
 
 CELLS = 2**16  # rows × entries at a time, to stay in the cache
 MAX_DEPTH = 10  # of a tree
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+ODD = np.uint64(0x9E3779B97F4A7C15)
 Entries = tuple[np.ndarray, np.ndarray]  # [rows, m] ids within a block, and their values
 
 
@@ -37,7 +37,7 @@ def cross_keys(codes: np.ndarray, members: Sequence[int]) -> np.ndarray:
     """[rows]: one number for the codes of these slots together, modulo 2⁶⁴."""
     keys = codes[:, members[0]]
     for slot in members[1:]:
-        keys = keys * _ODD + codes[:, slot]
+        keys = keys * ODD + codes[:, slot]
     return keys
 
 
@@ -64,7 +64,7 @@ class Crosses(msgspec.Struct, tag="crosses", dict=True, eq=False):
         return len(self.keys)
 
     def entries(self, rows: Rows) -> Entries:
-        codes = slot_codes(rows, self.slots, self._slot_count)
+        codes = slot_codes(rows, self.slots, self.slot_count)
         ids, values = (np.empty((self.width, len(rows)), kind) for kind in (np.int32, np.float32))
         first = 0
         for i, (members, known) in enumerate(zip(self.members, self.keys, strict=True)):
@@ -78,11 +78,11 @@ class Crosses(msgspec.Struct, tag="crosses", dict=True, eq=False):
         return (
             len(self.members) == len(self.keys)
             and all(k.dtype == np.uint64 and k.ndim == 1 and k.size for k in self.keys)
-            and 0 <= min(named, default=-1) <= max(named) < self._slot_count
+            and 0 <= min(named, default=-1) <= max(named) < self.slot_count
         )
 
     @cached_property
-    def _slot_count(self) -> int:
+    def slot_count(self) -> int:
         return int(self.slots.max()) + 1
 
 
@@ -120,8 +120,8 @@ class Leaves(msgspec.Struct, tag="leaves", dict=True, eq=False):
         return len(self.inputs)
 
     def entries(self, rows: Rows) -> Entries:
-        x = tree_inputs(rows, self.slots, self.scores, self._slot_count)
-        roots, children, leaf_ids = self._flat
+        x = tree_inputs(rows, self.slots, self.scores, self.slot_count)
+        roots, children, leaf_ids = self.flat
         nodes, firsts = np.tile(roots, (len(x), 1)), np.arange(len(x))[:, None] * x.shape[1]
         for _ in range(MAX_DEPTH):
             goes_right = x.take(firsts + self.inputs.take(nodes)) > self.thresholds.take(nodes)
@@ -129,7 +129,7 @@ class Leaves(msgspec.Struct, tag="leaves", dict=True, eq=False):
         return leaf_ids.take(nodes), np.full(nodes.shape, self.value, np.float32)
 
     def is_sound(self) -> bool:
-        shape, columns = self.inputs.shape, len(self.scores) * self._slot_count
+        shape, columns = self.inputs.shape, len(self.scores) * self.slot_count
         return bool(
             (len(shape), self.thresholds.shape, self.children.shape) == (2, shape, (*shape, 2))
             and self.scores.shape[1:] == self.slots.shape
@@ -140,7 +140,7 @@ class Leaves(msgspec.Struct, tag="leaves", dict=True, eq=False):
         )
 
     @cached_property
-    def _slot_count(self) -> int:
+    def slot_count(self) -> int:
         return int(self.slots.max()) + 1
 
     @cached_property
@@ -148,7 +148,7 @@ class Leaves(msgspec.Struct, tag="leaves", dict=True, eq=False):
         return self.children[..., 0] == np.arange(self.children.shape[1])[None]
 
     @cached_property
-    def _flat(self) -> tuple[np.ndarray, ...]:
+    def flat(self) -> tuple[np.ndarray, ...]:
         """With all trees' nodes numbered in turn: (the roots, the children, the leaves' ids)."""
         roots = np.arange(self.width) * self.inputs.shape[1]
         leaf_ids = np.maximum(np.cumsum(self._is_leaf) - 1, 0)

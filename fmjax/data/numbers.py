@@ -7,7 +7,7 @@ shape for one column and any surface for two, and no value is large.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -115,6 +115,27 @@ class Curve(msgspec.Struct, tag="curve", eq=False):
         return f"{len(self.knots)} knots"
 
 
+class Spans(NamedTuple):
+    """For each curve in turn: its spans between knots, and then one for a missing value.
+
+    Attributes:
+        columns: [curves], the position of each one's column among the numbers.
+        bounds: [curves + 1], the first span of each.
+        starts: the least number in each span.
+        origin, slope: the value of its odd knot is (x − origin) · slope.
+        ids: [spans, 2], its even and its odd knot.
+        total: the sum of their two values.
+    """
+
+    columns: np.ndarray
+    bounds: np.ndarray
+    starts: np.ndarray
+    origin: np.ndarray
+    slope: np.ndarray
+    ids: np.ndarray
+    total: np.ndarray
+
+
 class Numbers:
     """Encodes all the numbers of a table at once: an entry for each, then two for each curve.
 
@@ -128,9 +149,6 @@ class Numbers:
         self._centre = np.array([n.centre for n in numbers])
         self._scale = np.array([n.scale for n in numbers])
         position = {number.column: i for i, number in enumerate(numbers)}
-        self._curved = np.array([position[curve.column] for curve in curves], int)
-        # Each curve's spans between knots, then one for missing: where it starts, its odd knot's
-        # value as (x − origin) · slope, its two ids, and the sum of their values.
         spans, first = [], len(numbers)
         for c in curves:
             odd = first + (len(c.knots) + 1) // 2 + c.missing
@@ -141,12 +159,13 @@ class Numbers:
             spans.append((np.inf, 0, 0, odd - 1, odd, c.missing))
             first += c.size
         table = np.array(spans).reshape(-1, 6)
-        self._starts, self._origin, self._slope = map(np.ascontiguousarray, table.T[:3])
-        self._ids = table[:, 3:5].astype(np.int32)
-        self._total = table[:, 5].copy()
-        self._bounds = np.cumsum([0, *(len(c.knots) for c in curves)])
-        self._keys = np.repeat(np.arange(len(curves)), np.diff(self._bounds)).astype(complex)
-        self._keys.imag = self._starts
+        starts, origin, slope, _, _, total = map(np.ascontiguousarray, table.T)
+        columns = np.array([position[curve.column] for curve in curves], int)
+        bounds = np.cumsum([0, *(len(c.knots) for c in curves)])
+        knots = table[:, 3:5].astype(np.int32)
+        self.spans = Spans(columns, bounds, starts, origin, slope, knots, total)
+        self._keys = np.repeat(np.arange(len(curves)), np.diff(bounds)).astype(complex)
+        self._keys.imag = starts
 
     def encode(self, x: np.ndarray, ids: np.ndarray, values: np.ndarray) -> None:
         """From [rows, numbers] finite numbers or NaN, into the first columns of the others."""
@@ -159,13 +178,15 @@ class Numbers:
             scaled[np.isnan(scaled)] = 0.0
             out[:, :count] = np.maximum(np.minimum(scaled, CLIP), -CLIP)
             if self.width > count:
-                part = part if len(self._curved) == count else part.take(self._curved, 1)
-                span = self._spans(np.fmin(part, np.inf))
-                t = (part - self._origin.take(span)) * self._slope.take(span)
+                part = (
+                    part if len(self.spans.columns) == count else part.take(self.spans.columns, 1)
+                )
+                span = self._find_spans(np.fmin(part, np.inf))
+                t = (part - self.spans.origin.take(span)) * self.spans.slope.take(span)
                 t = np.minimum(np.fmax(t, 0.0), 1.0)
-                out[:, count : self.width : 2] = self._total.take(span) - t
+                out[:, count : self.width : 2] = self.spans.total.take(span) - t
                 out[:, count + 1 : self.width : 2] = t
-                pairs = self._ids.take(span, 0).reshape(len(part), -1)
+                pairs = self.spans.ids.take(span, 0).reshape(len(part), -1)
                 ids[first : first + step, count : self.width] = pairs
 
     def encode_coded(
@@ -176,7 +197,7 @@ class Numbers:
         shape = len(x), self.width
         own_ids, own_values = np.empty(shape, np.int32), np.empty(shape, np.float32)
         self.encode(x, own_ids, own_values)
-        owners = np.append(self._own_ids, self._curved.repeat(2))  # the column of each entry
+        owners = np.append(self._own_ids, self.spans.columns.repeat(2))  # the column of each entry
         step = max(1, 4 * CELLS // self.width)
         for first in range(0, len(ids), step):
             rows = slice(first, first + step)
@@ -185,10 +206,12 @@ class Numbers:
             ids[rows, : self.width] = own_ids.take(at)
             values[rows, : self.width] = own_values.take(at)
 
-    def _spans(self, x: np.ndarray) -> np.ndarray:
+    def _find_spans(self, x: np.ndarray) -> np.ndarray:
         if len(x) < 32:  # one search for all columns, as complex numbers sort by real part first
             keys = np.empty(x.shape, complex)
             keys.real, keys.imag = self._own_ids[: x.shape[1]], x
             return self._keys.searchsorted(keys, "right") - 1
-        each = zip(self._bounds, self._bounds[1:], x.T, strict=False)
-        return np.array([a - 1 + self._starts[a:b].searchsorted(c, "right") for a, b, c in each]).T
+        each = zip(self.spans.bounds, self.spans.bounds[1:], x.T, strict=False)
+        return np.array(
+            [a - 1 + self.spans.starts[a:b].searchsorted(c, "right") for a, b, c in each]
+        ).T

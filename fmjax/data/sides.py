@@ -66,10 +66,10 @@ class Side(msgspec.Struct, dict=True, eq=False):
 
         Such a row gets blanks, except in the columns that `table` has itself.
         """
-        rows = self._rows(table)
+        rows = self.rows(table)
         unmatched = int(np.count_nonzero(rows == len(self.keys)))
         side = self.including(table) if unmatched else self
-        rows = rows if side is self else side._rows(table)
+        rows = rows if side is self else side.rows(table)
         return table.extended(
             {n: partial(c.take, rows) for n, c in side._padded.items()}
         ), unmatched
@@ -86,7 +86,8 @@ class Side(msgspec.Struct, dict=True, eq=False):
         columns: Any = {n: _cells(new[n]) if n in given else [""] * len(new) for n in self.columns}
         return self.updated(Side(self.key, _keys(new[self.key]), columns))
 
-    def _rows(self, table: Table) -> np.ndarray:
+    def rows(self, table: Table) -> np.ndarray:
+        """For each row of `table`, the row with its key; or `len(keys)` if there is none."""
         key, absent = table[self.key].tokens(), len(self.keys)
         return key.spread(np.array([self._index.get(t, absent) for t in key.values], np.int32))
 

@@ -87,9 +87,7 @@ def fold_in(model: Any, examples: Examples) -> tuple[Record, dict[str, int]]:
         examples.rejected,
     )
     if progress.optimizer == "als":
-        decay = record.neighbours.decay if record.neighbours else 1
-        known, usual = Histories.of(catalogue).of_users(users), np.diff(record.catalogue.starts)
-        vectors = known.vectors(finder.trained_items, progress.l2[1, at], decay, usual, 1)
+        vectors = Histories.of(catalogue).of_users(users).vectors(finder.user_solver, finder.decay)
         of_features = found.others[np.unique(index, return_index=True)[1]]
         rows = np.pad(vectors - of_features, [(0, 0), (1, 0)])
     else:

@@ -8,9 +8,7 @@ import numpy as np
 from fmjax.data.catalogue import Catalogue, are_lists, owners_of
 from fmjax.data.categories import spans
 from fmjax.errors import InputError
-from fmjax.executors import implicit
-
-SOLVING_STEPS = 10  # of conjugate gradients, from zero
+from fmjax.executors.implicit import UserSolver
 
 
 class Neighbours(msgspec.Struct, eq=False):
@@ -98,23 +96,9 @@ class Histories(NamedTuple):
         """The CSR arrays that multiply S."""
         return self.starts, self.items, self.recency(decay)
 
-    def vectors(
-        self, items: np.ndarray, l2: float, decay: float, usual: np.ndarray, threads: int
-    ) -> np.ndarray:
-        """[users, rank]: half a sweep of ALS, in which each pair's weight is times its recency.
-
-        Args:
-            items: [items, rank], those that ALS was trained with.
-            usual: the number of items of each user in training.
-        """
-        weight, shape = self.weights * self.recency(decay), (self.users, len(items))
-        matrix = implicit.confidences(self.owners, self.items, np.maximum(weight, 1e-6), shape)
-        vectors, ones = np.zeros((self.users, items.shape[1]), "f4"), np.ones(len(items), "f4")
-        side = implicit.Half(matrix, l2, implicit.ACTIVITY, usual)
-        side.solver(
-            vectors, np.ascontiguousarray(items, np.float32), ones, SOLVING_STEPS, threads
-        )()
-        return vectors
+    def vectors(self, solver: UserSolver, decay: float, threads: int = 1) -> np.ndarray:
+        """[users, rank]: half a sweep of ALS, in which each pair's weight is times its recency."""
+        return solver(self.starts, self.items, self.weights * self.recency(decay), threads)
 
     def seen(self) -> tuple[np.ndarray, Any]:
         """(starts, each user's items in ascending order)."""

@@ -74,7 +74,7 @@ class ItemLists(Towers):
         seen = np.zeros(0, int)
         if exclude is True:
             users = self.user_ids(queries)
-            starts, seen = self._seen_or_rejected if rejected else self.seen
+            starts, seen = self.seen_or_rejected if rejected else self.seen
             seen = (
                 seen
                 if items is self.catalogue
@@ -100,11 +100,11 @@ class ItemLists(Towers):
     @cached_property
     def seen(self) -> Lists:
         """For each user's local id, the positions of their items in the catalogue."""
-        shape = self._user_part.size, len(self.items)
+        shape = self.user_part.size, len(self.items)
         return pair_lists(*self.history()[:2], *shape)
 
     @cached_property
-    def _seen_or_rejected(self) -> Lists:
+    def seen_or_rejected(self) -> Lists:
         (starts, items), rejected = self.seen, self._model.record.catalogue.rejected
         if rejected is None:
             return starts, items

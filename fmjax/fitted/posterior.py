@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from fmjax import links
 from fmjax.blocks import Blocked, Collapsed
 from fmjax.executors.scoring import Scorer
 from fmjax.fitted.record import Posterior
@@ -25,37 +27,34 @@ class Draws:
         self.params, self.posterior, self._threads = params, posterior, threads
         self.count, self.rank = params.v.shape[1:]
 
-    def mean_score(self, x: Any) -> np.ndarray:
-        return self._by_row(x, lambda scores: scores.mean(1))
+    def probabilities_of(self, scores: np.ndarray) -> np.ndarray:
+        """[rows, classes], for a binary or ordinal target, from [rows, draws] scores."""
+        return class_probabilities(scores, self.posterior.cuts)
 
-    def probabilities(self, x: Any) -> np.ndarray:
-        """[rows, classes], for a binary or ordinal target."""
-        return self._by_row(x, lambda scores: class_probabilities(scores, self.posterior.cuts))
-
-    def mean(self, x: Any) -> np.ndarray:
-        """Of a regression's target, or an ordinal one's."""
+    def mean_of(self, scores: np.ndarray) -> np.ndarray:
+        """The mean score, or the expected value of an ordinal target."""
         levels = self.posterior.levels
-        return self.mean_score(x) if levels is None else self.probabilities(x) @ levels
+        return scores.mean(1) if levels is None else self.probabilities_of(scores) @ levels
 
     def spread(self, x: Any, binary: bool) -> np.ndarray:
         """The standard deviation of a new observation; for a binary target, of its probability."""
         if binary:
-            return self._by_row(x, lambda scores: ndtr(scores).std(1))
+            return self.by_row(x, lambda scores: ndtr(scores).std(1))
         if (levels := self.posterior.levels) is not None:
-            p = self.probabilities(x)
+            p = self.by_row(x, self.probabilities_of)
             return np.sqrt(np.maximum(p @ levels**2 - (p @ levels) ** 2, 0))
         noise = np.mean(self.posterior.noise**2)
-        return self._by_row(x, lambda scores: np.sqrt(scores.var(1) + noise))
+        return self.by_row(x, lambda scores: np.sqrt(scores.var(1) + noise))
 
     def interval(self, x: Any, level: float, binary: bool) -> np.ndarray:
         """[rows, 2]: the central interval of the same; for an ordinal target, as classes."""
         ends = np.array([1 - level, 1 + level]) / 2
         if binary:
-            return self._by_row(x, lambda scores: ndtr(np.quantile(scores, ends, 1).T))
+            return self.by_row(x, lambda scores: ndtr(np.quantile(scores, ends, 1).T))
         if self.posterior.levels is not None:
-            below = np.cumsum(self.probabilities(x), 1)[:, :-1]
+            below = np.cumsum(self.by_row(x, self.probabilities_of), 1)[:, :-1]
             return np.column_stack([np.sum(below < end, 1) for end in ends])
-        return self._by_row(x, lambda s: np.column_stack([self._quantile(s, p) for p in ends]))
+        return self.by_row(x, lambda s: np.column_stack([self._quantile(s, p) for p in ends]))
 
     def _quantile(self, scores: np.ndarray, p: float) -> np.ndarray:
         """Of the mixture of normals around each row's scores, by bounded Newton steps."""
@@ -69,7 +68,8 @@ class Draws:
             at += np.clip(step, -bound * width, bound * width)
         return at
 
-    def _by_row(self, x: Any, summary: Any) -> np.ndarray:
+    def by_row(self, x: Any, summary: Any) -> Any:
+        """`summary` of the [rows, draws] scores, which are made a part at a time."""
         scorers = self._scorers
         if isinstance(x, Blocked):
             collapsed = Collapsed(x)
@@ -79,7 +79,7 @@ class Draws:
         for first in range(0, max(len(x), 1), step):
             rows = x if len(x) <= step else x[first : first + step]
             parts.append(summary(np.hstack([score(rows) for score in scorers], dtype=np.float64)))
-        return np.concatenate(parts)
+        return jax.tree.map(lambda *each: np.concatenate(each), *parts)
 
     @cached_property
     def _scorers(self) -> list[Scorer]:
@@ -95,5 +95,6 @@ class Draws:
 
 def class_probabilities(scores: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     """[rows, classes], from [rows, draws] scores and [draws, classes − 1] cuts."""
-    below = np.column_stack([ndtr(cut[None] - scores).mean(1) for cut in cuts.T])
-    return np.maximum(np.diff(below, prepend=0, append=1), 0)
+    xp = links.array_module(scores)
+    below = xp.column_stack([links.probit(cut[None] - scores).mean(1) for cut in cuts.T])
+    return xp.maximum(xp.diff(below, prepend=0, append=1), 0)

@@ -1,6 +1,6 @@
 """From encoded rows to scores, predictions and probabilities: one class for each kind of model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -30,51 +30,60 @@ class Predictor:
 
     def scores(self, x: Any) -> np.ndarray:
         """Raw scores of encoded rows, on the scale of training and without offsets."""
-        x = with_derived(x, self._record.blend.derived) if self._record.blend else x
-        scores = self._scorer(x).astype(np.float64)
-        return scores if self._record.clip is None else scores.clip(*self._record.clip)
+        return self._summarised(x, self._scores_of)
 
     def for_metrics(self, x: Any) -> np.ndarray:
         """As `scores`, but a probit's are turned into the logits that the metrics take."""
         if self._record.link == "logistic" or not self._record.target.classes:
             return self.scores(x)
-        negative, positive = np.log(self._probabilities(x, None).clip(1e-15)).T
+        chances = self.outputs(Request(x, {}, None), "probability")["probability"]
+        negative, positive = np.log(chances.clip(1e-15)).T
         return positive - negative
 
     def outputs(self, request: Request, *kinds: str) -> dict[str, np.ndarray]:
         """Any of "score", "prediction" (of a regression), "probability" and "label"."""
-        target, found, scores = self._record.target, {}, None
-        if {"score", "prediction"} & set(kinds) or self._record.posterior is None:
-            scores = self.scores(request.x)
-            scores = scores if request.offsets is None else scores + request.offsets
-            found["score"] = scores if target.classes else scores * target.scale + target.offset
+        needed = [*kinds, *["probability"] * ("label" in kinds)]
+        found = self._summarised(request.x, lambda raw: self.linked(raw, request.offsets, needed))
+        if "label" in kinds:
+            found["label"] = self._record.target.labels[found["probability"].argmax(1)]
+        return found
+
+    def linked(self, raw: Any, offsets: Any, kinds: Sequence[str]) -> dict[str, Any]:
+        """The outputs, from the model's own float64 scores. An export traces this."""
+        target, scores = self._record.target, self._scores_of(raw)
+        scores = scores if offsets is None else scores + offsets
+        found = {"score": scores if target.classes else scores * target.scale + target.offset}
         if "prediction" in kinds:
             found["prediction"] = self._predictions(found["score"], scores)
-        if "probability" in kinds or "label" in kinds:
-            found["probability"] = self._probabilities(request.x, scores)
-        if "label" in kinds:
-            found["label"] = target.labels[found["probability"].argmax(1)]
+        if "probability" in kinds:
+            found["probability"] = self._probabilities(raw, scores)
         return found
 
     @property
     def draws(self) -> Any:
         raise InputError("intervals need a model fitted with the solver gibbs")
 
+    def _summarised(self, x: Any, summary: Callable[[np.ndarray], Any]) -> Any:
+        """`summary` of the model's own scores of the rows."""
+        x = with_derived(x, self._record.blend.derived) if self._record.blend else x
+        return summary(self._scorer(x).astype(np.float64))
+
+    def _scores_of(self, raw: Any) -> Any:
+        return raw if self._record.clip is None else raw.clip(*self._record.clip)
+
     def _predictions(self, in_units: np.ndarray, scores: Any) -> np.ndarray:
         return self._task().predictions(scores)
 
-    def _probabilities(self, x: Any, scores: Any) -> np.ndarray:
-        scores = self.scores(x) if scores is None else scores
+    def _probabilities(self, raw: Any, scores: Any) -> np.ndarray:
+        column_stack = links.array_module(scores).column_stack
         if self._record.link == "probit":
-            from scipy.special import ndtr
-
-            return ndtr(np.column_stack([-scores, scores]))
+            return links.probit(column_stack([-scores, scores]))
         task = self._task()
         chances = task.predictions(scores)
         if chances.ndim == 2:
             return chances
         rest = 1 - chances if task.objective.link else links.sigmoid(-scores)
-        return np.column_stack([rest, chances])
+        return column_stack([rest, chances])
 
     @cached_property
     def _scorer(self) -> Scorer:
@@ -84,28 +93,36 @@ class Predictor:
 
 
 class NormalizedPredictor(Predictor):
-    """With S = Σx², xLearn divides the linear term by √S and the pairwise term by S²."""
+    """A model from xLearn that normalises its rows."""
 
-    def scores(self, x: Any) -> np.ndarray:
+    def _summarised(self, x: Any, summary: Callable[[np.ndarray], Any]) -> Any:
         rows, squares = x
-        w0, linear = self._params.w0, rows.to_sparse().astype(np.float64) @ self._params.w
-        squares = np.where(squares == 0, 1, squares)
-        pairs = self._scorer(rows).astype(np.float64) - w0 - linear
-        return w0 + linear / np.sqrt(squares) + pairs / squares**2
+        linear = rows.to_sparse().astype(np.float64) @ self._params.w
+        scores = self._scorer(rows).astype(np.float64)
+        return summary(normalized_scores(scores, self._params.w0, linear, squares))
+
+
+def normalized_scores(scores: Any, w0: Any, linear: Any, squares: Any) -> Any:
+    """With S = Σx², xLearn divides the linear term by √S and the pairwise term by S²."""
+    squares = squares + (squares == 0)
+    return w0 + linear / squares**0.5 + (scores - w0 - linear) / squares**2
 
 
 class PosteriorPredictor(Predictor):
     """The mean over the draws of Gibbs sampling, or the one result of ALS."""
 
-    def scores(self, x: Any) -> np.ndarray:
-        return self._draws.mean(x)
-
     @property
     def draws(self) -> Any:
         return self._draws if self._draws.posterior.sampled else super().draws
 
-    def _probabilities(self, x: Any, scores: Any) -> np.ndarray:
-        return self._draws.probabilities(x)
+    def _summarised(self, x: Any, summary: Callable[[np.ndarray], Any]) -> Any:
+        return self._draws.by_row(x, summary)
+
+    def _scores_of(self, raw: Any) -> Any:
+        return self._draws.mean_of(raw)
+
+    def _probabilities(self, raw: Any, scores: Any) -> np.ndarray:
+        return self._draws.probabilities_of(raw)
 
     @cached_property
     def _draws(self) -> Any:
@@ -121,8 +138,8 @@ class RankingPredictor(Predictor):
     def __init__(self, record: Record, towers: Callable[[], Any]) -> None:
         self._record, self._towers = record, towers
 
-    def scores(self, x: Any) -> np.ndarray:
-        return self._towers().ranker_scores(x)
+    def _summarised(self, x: Any, summary: Callable[[np.ndarray], Any]) -> Any:
+        return summary(self._towers().ranker_scores(x))
 
     def _predictions(self, in_units: np.ndarray, scores: Any) -> np.ndarray:
         return in_units

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import logging
-from functools import partial
+from functools import cache, cached_property, partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from fmjax.data.catalogue import pair_lists
+from fmjax.data.catalogue import id_parts, pair_lists
 from fmjax.data.categories import Category, spans
 from fmjax.errors import InputError
 from fmjax.fitted.histories import Histories
 from fmjax.fitted.item_lists import Choices, ItemLists, Lists
+from fmjax.io.cells import token
 from fmjax.io.frames import as_column, to_array, to_frame
 from fmjax.io.table import Column, Table
 from fmjax.machine import available_cores
 
 _LOG = logging.getLogger("fmjax")
+BLOCK = 1024  # users whose vectors are made together, and kept, for requests of one user
+_NOTHING = np.zeros(2, np.int64), np.zeros(0, np.int32)  # to skip
 FLOATS = 2**24  # of the queries' vectors, in memory at once
 
 
@@ -39,26 +43,21 @@ class Recommender(ItemLists):
         candidates: Any = None,
         exclude_seen: Any = True,
         exclude: Any = None,
+        as_frame: bool = True,
     ) -> Any:
-        """A frame of the user, any context, the item and its score, best first for each query.
-
-        Args:
-            users: one id, a list of them, or a frame or file with the user and context columns.
-            history: the items of a visit or a basket, oldest first; with one user, their new ones.
-            context: {column: a value for every query, or a list with one for each}.
-            candidates: the items to choose among, in place of the catalogue; or a frame, whose
-                other columns describe each item. With a user column, it is a list for each user.
-            exclude_seen: leave out each user's items in training; or a frame of such pairs.
-            exclude: further items to leave out: a list for all users, or a frame of pairs.
-        """
-        import pandas as pd
-
+        """The best items for each query; see `Fitted.recommend`."""
         if not isinstance(k, int | np.integer) or k < 1:
             raise InputError(f"k must be a positive integer, not {k!r}")
         if history is not None:
-            return self._for_history(users, history, k, context, candidates, exclude_seen, exclude)
+            top = self._for_history(users, history, k, context, candidates, exclude_seen, exclude)
+            return self._result({}, candidates, *top, as_frame)
         if users is None:
             raise InputError("recommend needs users, or a history")
+        is_plain = context is None and candidates is None and exclude is None
+        if is_plain and isinstance(exclude_seen, bool) and (user := self._known(users)) >= 0:
+            best, scores = self._for_known_user(user, k, exclude_seen)
+            own = np.full(len(best), users, object if isinstance(users, str) else None)
+            return self._result({self.user: own}, None, self.catalogue, best, scores, as_frame)
         queries = self._queries(users, context)
         items = self.catalogue if candidates is None else self.table_of(candidates, self.item)
         for name in [name for name in map(str, context or ()) if name in items]:
@@ -80,10 +79,67 @@ class Recommender(ItemLists):
             if name in queries and (name == self.user or name not in items)
         ]
         columns = {name: to_array(queries[name]).take(rows) for name in shown}
+        return self._result(columns, candidates, items, found, scores, as_frame)
+
+    def _result(
+        self, columns: Any, candidates: Any, items: Table, found: Any, scores: Any, as_frame: bool
+    ) -> Any:
+        """The queries' `columns`, then the items `found` and their scores."""
+        if "score" in (self.item, *columns) and not as_frame:
+            raise InputError("a dict cannot hold two columns named score; ask for a frame")
+        if not as_frame:
+            ids = self._catalogue_array if candidates is None else np.asarray(self._ids(items))
+            columns = {name: np.asarray(column) for name, column in columns.items()}
+            return columns | {self.item: ids.take(found), "score": scores.astype(float)}
+        import pandas as pd
+
         ids = self._catalogue_ids if candidates is None else self._ids(items)
-        frame = pd.DataFrame(columns | {self.item: ids.take(found)}, copy=False)
+        columns = columns | {self.item: ids.take(found)}
+        if "score" not in columns:
+            return pd.DataFrame(columns | {"score": scores.astype(float)}, copy=False)
+        frame = pd.DataFrame(columns)
         frame.insert(frame.shape[1], "score", scores.astype(float), True)
         return frame
+
+    def _known(self, user: Any) -> int:
+        """The local id of one user whose query is the same in every request; or else −1."""
+        if not (isinstance(user, str | int | np.integer) and self._has_fixed_queries):
+            return -1
+        part, text = self.user_part, token(user)
+        at = part.find(text)
+        return at if text and at >= part.rare and part.levels[at - part.rare] == text else -1
+
+    @cached_property
+    def _has_fixed_queries(self) -> bool:
+        is_listed = self.user in id_parts(self._encoder) and not self._model.reading
+        return is_listed and not self.context and not self._has_link
+
+    def _for_known_user(self, user: int, k: int, exclude_seen: bool) -> tuple[Any, Any]:
+        """As `top` gives for that user alone, from arrays that are kept."""
+        block, row = divmod(user - self.user_part.rare, BLOCK)
+        if block not in self._query_blocks:
+            column = Column(self.user, self.user_part.levels[block * BLOCK : (block + 1) * BLOCK])
+            users = Table([self.user], len(column), lambda _: column, "the model", text=True)
+            self._query_blocks[block] = self._query_side(users, self.catalogue)
+        own, left = self._query_blocks[block]
+        starts, seen = self.seen_or_rejected if exclude_seen else _NOTHING
+        skip = starts[user:] if exclude_seen else starts, seen
+        sparse = self._term and self._of_all_users.from_query(user)
+        best, scores = self.search(left[row : row + 1], self.catalogue_side, k, skip, sparse)
+        count = best.size if best[0, -1] >= 0 else best.argmin()
+        return best[0, :count], scores[0, :count] + own[row]
+
+    @cached_property
+    def _query_blocks(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        return {}
+
+    @cached_property
+    def _of_all_users(self) -> Any:
+        return self._sparse(self.histories, self.catalogue)
+
+    @cached_property
+    def _catalogue_array(self) -> np.ndarray:
+        return np.asarray(self._catalogue_ids)
 
     def similar_items(self, items: Any, k: int = 10, candidates: Any = None) -> Any:
         """A frame of each item, `similar`, and the cosine of their vectors as `score`."""
@@ -143,23 +199,25 @@ class Recommender(ItemLists):
     def search(
         self, left: np.ndarray, right: np.ndarray, k: int, skip: Lists, sparse: Any = None
     ) -> tuple[Any, Any]:
-        from fmjax.kernels.topk import top_k
+        return _topk().top_k(left, right, max(min(k, len(right)), 1), skip, self._threads, sparse)
 
-        return top_k(left, right, max(min(k, len(right)), 1), skip, self._threads, sparse)
-
-    @property
+    @cached_property
     def _threads(self) -> int:
         return self._model.config.train.threads or available_cores()
 
     def _sparse(self, histories: Histories, items: Table) -> Any:
         """The item-item term of these queries, for items in the catalogue's order."""
-        from fmjax.kernels.topk import SparseTerm
-
-        positions = places = np.arange(len(self.items), dtype=np.int32)
+        positions = places = self._in_order
         if items is not self.catalogue:
             positions, places = self.positions(items).astype(np.int32), np.full_like(places, -1)
             places[positions[positions >= 0]] = np.flatnonzero(positions >= 0)
-        return SparseTerm(histories.queries(self._term.decay), self._term.arrays, positions, places)
+        return _topk().SparseTerm(
+            histories.queries(self._term.decay), self._term.arrays, positions, places
+        )
+
+    @cached_property
+    def _in_order(self) -> np.ndarray:
+        return np.arange(len(self.items), dtype=np.int32)
 
     def _offered(self, candidates: Any) -> Table:
         if candidates is None:
@@ -176,11 +234,10 @@ class Recommender(ItemLists):
         candidates: Any,
         exclude_seen: Any,
         exclude: Any,
-    ) -> Any:
-        import pandas as pd
-
-        record, items = self._model.record, self._offered(candidates)
-        if record.progress is None or record.progress.optimizer != "als":
+    ) -> tuple[Table, Any, Any]:
+        """(the items on offer, the positions of the best among them, their scores)."""
+        items = self._offered(candidates)
+        if not self.takes_history:
             raise InputError("history= needs a ranker with the default loss or als; use fold_in")
         query = self._queries([""] if users is None else users, context)
         if len(query) != 1 or self.user in items:
@@ -189,22 +246,18 @@ class Recommender(ItemLists):
         taken = self._positions(self.catalogue, given)
         known = self.histories.of_users(self.user_ids(query))
         known = known.followed_by(taken[(taken >= 0) & (taken < self._part.size)])
-        left = self._query_side(query, items)[1]
         if len(known.items):
-            decay = record.neighbours.decay if record.neighbours else 1
-            usual, l2 = np.diff(record.catalogue.starts), record.progress.l2[0, 0]
-            left[:, :-1] = known.vectors(self.trained_items, l2, decay, usual, 1)
+            left = np.append(known.vectors(self.user_solver, self.decay), 1)[None]
+        else:
+            left = self._query_side(query, items)[1]
         skip = self._also_skipping(self.skipped(query, items, exclude_seen), query, items, exclude)
         if exclude_seen is True:
-            skip = self._also_skipping(
-                skip, query, items, Table([self.item], len(given), lambda _: given)
-            )
+            taken = taken if items is self.catalogue else self._positions(items, given)
+            both = np.union1d(skip[1], taken[taken >= 0]).astype(np.int32)
+            skip = np.array([0, len(both)]), both
         sparse = self._term and self._sparse(known, items)
         best, scores = self.search(left, self._item_side(items), k, skip, sparse)
-        ids = self._catalogue_ids if candidates is None else self._ids(items)
-        return pd.DataFrame(
-            {self.item: ids.take(best[best >= 0]), "score": scores[best >= 0].astype(float)}
-        )
+        return items, best[best >= 0], scores[best >= 0]
 
     def _top_of_own_lists(
         self, queries: Table, pairs: Table, k: int, exclude_seen: Any, exclude: Any
@@ -234,6 +287,13 @@ class Recommender(ItemLists):
         order = order[np.arange(len(rows)) - rows.searchsorted(rows) < k]
         return rows[order], found[order], scores[order]
 
+    @property
+    def _has_link(self) -> bool:
+        target = self._model.target
+        return target.task == "regression" and bool(
+            target.levels or self._model.task.objective.link
+        )
+
     def _as_predicted(
         self, queries: Table, items: Table, rows: Any, found: Any, scores: Any
     ) -> Choices:
@@ -242,7 +302,7 @@ class Recommender(ItemLists):
         if offset := target.offset_column:
             if offset not in queries:
                 raise InputError(f"the offset, {offset}, must be context, and not the item's")
-        elif target.task != "regression" or not (target.levels or model.task.objective.link):
+        elif not self._has_link:
             return rows, found, scores
         if len(rows):
             chosen = items.take(found)
@@ -265,3 +325,9 @@ class Recommender(ItemLists):
                 raise InputError(f"the context {name} needs one value, or one for each user")
             rows[str(name)] = lambda column=cells: column
         return self._model.stated(table.extended(rows))
+
+
+@cache
+def _topk() -> Any:
+    """The kernel's module. It imports numba, which only a search should wait for."""
+    return import_module("fmjax.kernels.topk")

@@ -11,9 +11,11 @@ import numpy as np
 
 from fmjax.blocks import narrowed, pooled
 from fmjax.data.catalogue import id_parts, named_keys
+from fmjax.data.categories import Category
 from fmjax.data.encoder import TableEncoder
 from fmjax.data.sparse import Encoded
 from fmjax.errors import InputError
+from fmjax.executors.implicit import UserSolver
 from fmjax.executors.xla import xla_scores
 from fmjax.fitted.histories import Histories
 from fmjax.io.table import Column, Table
@@ -84,10 +86,10 @@ class Towers:
 
     def _item_side(self, items: Table) -> np.ndarray:
         """[p, b]."""
-        return self._catalogue_side if items is self.catalogue else self._pooled_items(items)
+        return self.catalogue_side if items is self.catalogue else self._pooled_items(items)
 
     @cached_property
-    def _catalogue_side(self) -> np.ndarray:
+    def catalogue_side(self) -> np.ndarray:
         return self._pooled_items(self.catalogue)
 
     def _pooled_items(self, items: Table) -> np.ndarray:
@@ -158,7 +160,24 @@ class Towers:
     @cached_property
     def trained_items(self) -> np.ndarray:
         """The vectors of the items that training met, without their weights."""
-        return np.ascontiguousarray(self._catalogue_side[: self._part.size, :-1])
+        return np.ascontiguousarray(self.catalogue_side[: self._part.size, :-1])
+
+    @property
+    def takes_history(self) -> bool:
+        """Whether a user's vector can be solved for any items, as ALS solves it."""
+        progress = self._model.record.progress
+        return progress is not None and progress.optimizer == "als"
+
+    @cached_property
+    def user_solver(self) -> UserSolver:
+        record = self._model.record
+        l2 = record.progress.l2[1, self._encoder.parts.index(self.user_part)]
+        return UserSolver(self.trained_items, float(l2), np.diff(record.catalogue.starts))
+
+    @property
+    def decay(self) -> float:
+        term = self._model.record.neighbours
+        return term.decay if term else 1.0
 
     @cached_property
     def histories(self) -> Histories:
@@ -197,10 +216,10 @@ class Towers:
 
     def stand_ins(self, rows: Rows) -> np.ndarray:
         """[rows, rank]: the average user's vector where the user is unknown, and else zeros."""
-        return (self._local_ids(rows, self.user) < 0)[:, None] * self._average_user[None]
+        return (self._local_ids(rows, self.user) < 0)[:, None] * self.average_user[None]
 
     @cached_property
-    def _user_part(self) -> Any:
+    def user_part(self) -> Any:
         if self.user not in id_parts(self._encoder):
             raise InputError(
                 f"the user, {self.user}, is no unhashed category; fit with user= or categorical="
@@ -214,12 +233,12 @@ class Towers:
         return self._item_columns + described
 
     def user_ids(self, table: Table) -> np.ndarray:
-        part = self._user_part
+        part = self.user_part
         ids = part.encode(table)[0]
         return np.where(ids < part.rare, -1, ids)
 
     @cached_property
-    def _average_user(self) -> np.ndarray:
+    def average_user(self) -> np.ndarray:
         field = self._encoder.columns.index(self.user)
         users = self._encoder.fields == field
         if self._is_fm:
@@ -239,10 +258,18 @@ class Towers:
         return Table([self.item], len(column), lambda _: column, "the catalogue", text=True)
 
     def _positions(self, items: Table, column: Column) -> np.ndarray:
+        finder = self.catalogue_finder if items is self.catalogue else self._finder(items)
+        return finder.encode(Table([self.item], len(column), lambda _: column))[0]
+
+    @cached_property
+    def catalogue_finder(self) -> Category:
+        """Its ids are positions in the catalogue."""
+        return self._finder(self.catalogue)
+
+    def _finder(self, items: Table) -> Category:
         levels = items[self.item].tokens()
         texts = levels.spread(np.array(levels.values, object)).tolist()
-        finder = msgspec.structs.replace(self._part, levels=texts, rare=False)
-        return finder.encode(Table([self.item], len(column), lambda _: column))[0]
+        return msgspec.structs.replace(self._part, levels=texts, rare=False)
 
 
 @lru_cache(maxsize=64)

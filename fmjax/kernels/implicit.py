@@ -37,19 +37,19 @@ def solver(rank: int) -> Compiled:
         with k.loop(0, rank) as f:
             total.set(k.add(total.get(), gram[f], blocks(scratch.columns, room).load(f)))
         weight = a[u]
-        total.set(k.apply(_weighted, weight, total.get(), l2[u], x))
+        total.set(k.apply(gram_term, weight, total.get(), l2[u], x))
         with k.loop(starts[u], starts[u + 1]) as at:
             if target:
                 other.prefetch(ids[(at + AHEAD).at_most(last)])
             q = other[ids[at]]
             given = confidence[at], weight, b[ids[at]], constant(np.float32(target))
-            total.set(k.add(total.get(), q, k.apply(_pull, q, x, *given)))
+            total.set(k.add(total.get(), q, k.apply(pair_term, q, x, *given)))
         return total.get()
 
     with k.loop(cuts[k.thread], cuts[k.thread + 1]) as u:
-        state = Variable(k, k.apply(_begin, own[u], product(u, own[u], 1)))
+        state = Variable(k, k.apply(cg_start, own[u], product(u, own[u], 1)))
         with k.loop(0, steps):
-            state.set(k.apply(_step, *state.get(), product(u, state.get()[2], 0)))
+            state.set(k.apply(cg_step, *state.get(), product(u, state.get()[2], 0)))
         own[u] = state.get()[0]
     return k.finish()
 
@@ -68,20 +68,20 @@ def gram_matrix(rank: int) -> Compiled:
     return k.finish()
 
 
-def _weighted(a: Any, gram_x: Any, l2: Any, x: Any) -> Any:
+def gram_term(a: Any, gram_x: Any, l2: Any, x: Any) -> Any:
     return a * gram_x + l2 * x
 
 
-def _pull(q: Any, x: Any, c: Any, a: Any, b: Any, target: Any) -> Any:
+def pair_term(q: Any, x: Any, c: Any, a: Any, b: Any, target: Any) -> Any:
     return (c - a * b) * jnp.sum(q * x) - c * target
 
 
-def _begin(p: Any, excess: Any) -> Any:
+def cg_start(p: Any, excess: Any) -> Any:
     """(p, the residual, the direction, the residual's squared size)."""
     return p, -excess, -excess, jnp.sum(excess**2)
 
 
-def _step(p: Any, residual: Any, direction: Any, size: Any, product: Any) -> Any:
+def cg_step(p: Any, residual: Any, direction: Any, size: Any, product: Any) -> Any:
     length = size / (jnp.sum(direction * product) + 1e-30)
     residual = residual - length * product
     new_size = jnp.sum(residual**2)

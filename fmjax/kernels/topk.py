@@ -11,6 +11,7 @@ from fmjax.kernels.numba_cache import cached_njit
 from fmjax.kernels.threads import share
 
 QUERIES, ITEMS = 192, 512  # a tile of scores, which stays in the second-level cache
+FEW_QUERIES = 16  # fewer get a wider tile
 RUN = 64  # scores that one vector test can pass over
 # BLAS's limit is the whole process's: a search that overlapped another would restore that one's 1.
 _LIMITING = threading.Lock()
@@ -30,9 +31,15 @@ class SparseTerm(NamedTuple):
     positions: np.ndarray
     places: np.ndarray
 
+    def from_query(self, first: int) -> "SparseTerm":
+        """For the queries from this one on."""
+        (starts, items, weights), neighbours, positions, places = self
+        return SparseTerm((starts[first:], items, weights), neighbours, positions, places)
+
 
 _NO_IDS, _NO_VALUES = np.zeros(0, np.int32), np.zeros(0, np.float32)
 _NO_ROWS = np.zeros(0, np.int64), _NO_IDS, _NO_VALUES
+_NO_TERM = SparseTerm(_NO_ROWS, _NO_ROWS, _NO_IDS, _NO_IDS)
 
 
 def top_k(
@@ -47,18 +54,22 @@ def top_k(
 
     A tie goes to the earlier item. `skip` is (starts, each query's forbidden items in order).
     """
-    queries, items = (np.ascontiguousarray(a, np.float32) for a in (queries, items))
-    best = np.full((len(queries), k), -1, np.int32)
-    scores = np.full((len(queries), k), -np.inf, np.float32)
-
-    (starts, *entries), *rest = sparse or SparseTerm(_NO_ROWS, _NO_ROWS, _NO_IDS, _NO_IDS)
+    queries = np.ascontiguousarray(queries, np.float32)
+    items = np.ascontiguousarray(items, np.float32)
+    best, scores = np.empty((len(queries), k), np.int32), np.empty((len(queries), k), np.float32)
+    term = sparse or _NO_TERM
 
     def work(tile: int) -> None:
-        first, room = tile * QUERIES, np.empty(QUERIES * ITEMS, np.float32)
-        rows = slice(first, first + QUERIES)
-        added = (starts[first:], *entries), *rest
-        skipped = skip[0][first:], skip[1]
-        _scan(queries[rows], items, *skipped, best[rows], scores[rows], room, added)
+        rows, added = slice(tile * QUERIES, (tile + 1) * QUERIES), term.from_query(tile * QUERIES)
+        _scan(
+            queries[rows],
+            items,
+            skip[0][rows.start :],
+            skip[1],
+            best[rows],
+            scores[rows],
+            tuple(added),
+        )
 
     if len(queries) <= QUERIES:
         work(0)
@@ -77,17 +88,22 @@ def _scan(
     skipped: Any,
     best: Any,
     scores: Any,
-    room: Any,
     added: Any,
 ) -> None:
     k, histories, neighbours = best.shape[1], added[0], added[1]
+    best[:], scores[:] = -1, -np.inf
+    width = ITEMS * max(FEW_QUERIES // max(len(queries), 1), 1)
+    room = np.empty(len(queries) * min(width, len(items)), np.float32)
     is_sparse = len(histories[0]) > 0 and len(queries) > 0
     entries = slice(histories[0][0], histories[0][len(queries)]) if is_sparse else slice(0, 0)
     cursors = neighbours[0][histories[1][entries]]  # how far each entry's neighbours have been read
-    for first in range(0, len(items) if len(queries) else 0, ITEMS):
-        part = items[first : first + ITEMS]
+    for first in range(0, len(items) if len(queries) else 0, width):
+        part = items[first : first + width]
         tile = room[: len(queries) * len(part)].reshape(len(queries), len(part))
-        np.dot(queries, part.T, tile)
+        if len(queries) == 1:  # a product of matrices would first copy the items
+            np.dot(part, queries[0], tile[0])
+        else:
+            np.dot(queries, part.T, tile)
         if is_sparse:
             _add_sparse(tile, first, cursors, added)
         for q in range(len(queries)):

@@ -58,7 +58,8 @@ class Interactions:
     def user_vectors(
         self, users: Histories, items: np.ndarray, l2: float, decay: float
     ) -> np.ndarray:
-        return users.vectors(items, l2, decay, np.diff(self.histories.starts), self.threads)
+        solver = implicit.UserSolver(items, l2, np.diff(self.histories.starts))
+        return users.vectors(solver, decay, self.threads)
 
     def neighbours(self, decay: float, mix: float) -> Neighbours:
         """Co-occurrences, divided by powers of the user's and of both items' counts."""

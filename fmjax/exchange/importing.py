@@ -1,4 +1,4 @@
-"""Models to and from libFM, xLearn and torchfm. What a file does not record, the user states."""
+"""Import a model of libFM, xLearn and torchfm. What a file does not record, the user states."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from fmjax.data.encoder import TableEncoder
 from fmjax.data.sparse import SparseEncoder
 from fmjax.data.target import Target
 from fmjax.errors import InputError
-from fmjax.files import StrPath, atomic
+from fmjax.files import StrPath
 from fmjax.fitted.model import Fitted
 from fmjax.fitted.record import Encoder, Record, to_arrays
 from fmjax.io.locations import DataFile
@@ -86,64 +86,6 @@ def import_model(
     return Fitted(record)
 
 
-def export_model(model: Fitted, path: StrPath, format: Literal["libfm", "torchfm"]) -> None:
-    """Write a second-order FM for another tool. Its ids are those of `model.feature_names`.
-
-    For torchfm the suffix picks the container: `.safetensors`, `.npz`, or `.pt` with PyTorch.
-    """
-    w0, w, v = (np.asarray(array, np.float32) for array in model.fm_params())
-    encoder = model.encoder
-    if model.target.task == "ranking" and len(encoder.columns) > 2:
-        raise InputError(f"{format} would add pairs that a ranker with features leaves out")
-    if model.record.normalized:
-        raise InputError(f"{format} cannot normalise rows as this model from xLearn does")
-    if isinstance(encoder, SparseEncoder) and encoder.scale is not None:
-        w, v = w * encoder.scale, v * encoder.scale[:, None]
-    if model.target.offset_column or (model.target.task != "ranking" and model.task.objective.link):
-        raise InputError(f"{format} has no place for this model's offset or link; use fm_params()")
-    if format == "libfm":
-        if Path(path).suffix in (".gz", ".bz2", ".xz", ".zst", ".zip", ".parquet"):
-            raise InputError(
-                f"{path}: libFM reads only plain text; choose a name such as model.txt"
-            )
-        v = np.pad(v, [(0, 0), (0, int(v.shape[1] == 1))])  # libFM cannot read rank 1
-        with atomic(path) as scratch, scratch.open("w") as file:
-            for heading, array in zip(LIBFM_HEADINGS, (w0[None], w, v), strict=True):
-                np.savetxt(file, array, "%.9g", header=heading, comments="")
-    elif format == "torchfm":
-        torchfm_field_sizes(model)
-        arrays = dict(zip(TORCHFM_KEYS, (w0[None], w[:, None], v), strict=True))
-        with atomic(path) as scratch:
-            _write_arrays(arrays, scratch)
-    else:
-        raise InputError(f"the format must be libfm or torchfm, not {format!r}")
-
-
-def libfm_advice(model: Fitted) -> str:
-    """What libFM must be given. With anything else it goes on with random parameters."""
-    features, rank = model.fm_params().v.shape
-    task = "c" if model.target.classes else "r"
-    return (
-        f"load it with -task {task} -dim 1,1,{max(rank, 2)}; the width is {features} features, so "
-        f"the largest id in libFM's data must be {features - 1} (add {features - 1}:0 to a row)"
-    )
-
-
-def torchfm_field_sizes(model: Fitted) -> list[int]:
-    """The `field_dims` to give torchfm."""
-    encoder = model.encoder
-    if isinstance(encoder, SparseEncoder):
-        if encoder.field_of is None or (np.diff(encoder.field_of) < 0).any():
-            raise InputError("torchfm needs one id a field, and this model's rows show no fields")
-        return np.bincount(encoder.field_of).tolist()
-    for part in encoder.parts:
-        if not isinstance(part, Category) or part.delimiter:
-            raise InputError(
-                f"torchfm takes one id a field, but {part.column} is a {part.describe()}"
-            )
-    return [part.size for part in encoder.parts]
-
-
 def _read_libfm(path: StrPath) -> list[np.ndarray]:
     sections: dict[str, list[tuple[int, str]]] = {}
     current = None
@@ -209,7 +151,7 @@ def _read_arrays(path: Path) -> Any:
     path.open("rb").close()  # for the usual error if it is missing
     from safetensors.numpy import load_file
 
-    torch = None if path.suffix in (".safetensors", ".npz") else _torch()
+    torch = None if path.suffix in (".safetensors", ".npz") else import_torch()
     try:
         if torch:
             return torch.load(path, "cpu", weights_only=True)  # which runs no code from the file
@@ -221,18 +163,7 @@ def _read_arrays(path: Path) -> Any:
         raise InputError(f"{path} is not a state dict: {str(error)[:120]!r}") from None
 
 
-def _write_arrays(arrays: dict[str, Any], path: Path) -> None:
-    from safetensors.numpy import save
-
-    if path.suffix == ".safetensors":
-        path.write_bytes(save({key: np.ascontiguousarray(a) for key, a in arrays.items()}))
-    elif path.suffix == ".npz":
-        np.savez(path, **arrays)
-    else:
-        _torch().save({key: _torch().tensor(array) for key, array in arrays.items()}, path)
-
-
-def _torch() -> Any:
+def import_torch() -> Any:
     try:
         import torch
     except ImportError:

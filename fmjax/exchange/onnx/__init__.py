@@ -1,0 +1,1 @@
+"""A fitted model as an ONNX graph from raw columns to predictions. It needs the extra `onnx`."""
