@@ -6,6 +6,8 @@ Each name is imported on first use, so the core needs only jax, flax, optax, che
 from importlib import import_module
 from typing import Any
 
+from fmjax import forks as _forks  # noqa: F401  (it must see every fork)
+
 __version__ = "0.3.0.dev0"
 
 _HOMES = {

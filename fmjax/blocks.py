@@ -52,6 +52,24 @@ class Blocked:
         return replace(Rows.from_sparse(matrix), fields=self.main.fields)
 
 
+@dataclass(frozen=True, eq=False)
+class WithContext:
+    """Rows that also have the features of the one row `context`, as a request's candidates do."""
+
+    rows: Rows
+    context: Rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> WithContext:
+        return WithContext(self.rows[rows], self.context)
+
+    def flat(self) -> Rows:
+        """The same rows written out."""
+        return Blocked(self.rows, (Block(np.zeros(len(self), int), self.context),)).flat()
+
+
 class Collapsed:
     """To a second-order FM, a row of a block is one feature.
 

@@ -15,6 +15,7 @@ from fmjax import links, losses, metrics
 from fmjax.arrays import bucket, pad
 from fmjax.config import check_options
 from fmjax.errors import InputError
+from fmjax.forks import check_jax_usable
 
 Metric = Callable[[np.ndarray, np.ndarray, Any], float]  # (scores, targets, weights or None)
 Scaling = Literal["none", "standard", "robust"]
@@ -71,6 +72,7 @@ class Objective:
         options = {k: v for k, v in self.options.items() if k in keywords(self.link, 1)}
         if inspect.getmodule(self.link) is links or links.array_module(scores) is not np:
             return self.link(scores, **options)
+        check_jax_usable()
         padded = pad(scores, bucket(len(scores), 2))  # a JAX function compiles for each size
         return np.asarray(self.link(padded, **options), np.float64)[: len(scores)]
 
@@ -316,6 +318,7 @@ def keywords(function: Callable[..., Any], skip: int) -> list[str]:
 
 def on_rows(loss: Callable[..., Any], scores: np.ndarray, y: np.ndarray) -> tuple[Any, Any]:
     """Each row's loss and its derivative, as float64, in pieces of a few sizes."""
+    check_jax_usable()
     step = max(bucket(ROWS_AT_ONCE / max(scores[:1].size, 1), 4), 1)
     pieces = []
     for first in range(0, len(y), step):

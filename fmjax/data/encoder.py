@@ -201,10 +201,11 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         inner = TableEncoder(["(any)"], parts, {}, sides)
 
         def encode(table: Table) -> Encoded:
-            rows, unseen = inner.encode(replace(table, positional=False))
-            return Encoded(
-                replace(rows, ids=ids[rows.ids], features=self.features, fields=self.fields), unseen
+            rows, unseen = inner.encode(
+                replace(table, positional=False) if table.positional else table
             )
+            usual = Rows(ids.take(rows.ids), rows.values, rows.starts, self.features, self.fields)
+            return Encoded(usual, unseen)
 
         return encode
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any, Self
 
@@ -152,9 +153,11 @@ class _Estimator(BaseFM):
         trained = self._fitted().config.data
         if isinstance(X, str | os.PathLike):
             return X
+        now, then = (self.decimal, self.date_format), (trained.decimal, trained.date_format)
+        if isinstance(X, Mapping) and now == then and not may_grow:
+            return X
         source = checked(self._fitted().broadcast(X))
         if isinstance(source, Table):  # `set_params` may state a format after the fit
-            now, then = (self.decimal, self.date_format), (trained.decimal, trained.date_format)
             source = source.stating(
                 *(a if a != b else None for a, b in zip(now, then, strict=True))
             )

@@ -12,6 +12,7 @@ from fmjax.errors import InputError
 from fmjax.exchange.importing import LIBFM_HEADINGS, TORCHFM_KEYS, import_torch
 from fmjax.files import StrPath, atomic
 from fmjax.fitted.model import Fitted
+from fmjax.forks import check_jax_usable
 
 
 def export_model(
@@ -51,6 +52,7 @@ def export_model(
         link = "identity" if model.target.task == "regression" else model.record.link
         advice = write(model, Path(path), *_plain_fm(model, format))
         return f"it does not record: link {link}{advice}"
+    check_jax_usable()
     if find_spec("onnx") is None:
         raise InputError("exporting to ONNX needs the package onnx: pip install onnx")
     from fmjax.exchange.onnx import prediction, ranking

@@ -151,7 +151,7 @@ class FusedTrainer:
         return self._step.snapshot(features)
 
 
-def fused_scorer(model: Model, params: Tree, threads: int) -> Callable[[Rows], np.ndarray]:
+def fused_scorer(model: Model, params: Tree, threads: int) -> FusedScore:
     """Scores rows straight from NumPy parameters, which it does not copy."""
     return FusedScore(_scoring(model), *split(model.tables, params), threads)
 

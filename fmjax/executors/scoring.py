@@ -8,9 +8,11 @@ import jax
 import numpy as np
 
 from fmjax.arrays import aligned_copy
+from fmjax.blocks import WithContext
 from fmjax.errors import InputError, Unsupported
 from fmjax.executors.choice import Executor, check_fields, check_fusable
 from fmjax.executors.xla import xla_scores
+from fmjax.forks import check_jax_usable
 from fmjax.machine import available_cores
 from fmjax.models.fm import FM
 from fmjax.models.interface import Model, Tree, float_type
@@ -41,25 +43,34 @@ class Scorer:
         self._threads = threads or available_cores()
 
     def __call__(self, x: Any) -> np.ndarray:
+        if isinstance(x, WithContext):
+            scores = None if self._model.pairs else self._on_kernels(x.rows, x.context)
+            return self(x.flat()) if scores is None else scores
         x = checked_input(x, self._features, self._dtype)
         check_fields(self._model, x)
-        if isinstance(x, Rows) and self._fused is not None:
-            try:
-                return self._fused(x)
-            except Unsupported:
-                self._fused = None
+        if isinstance(x, Rows) and (scores := self._on_kernels(x)) is not None:
+            return scores
         if self._executor == "fused":
             raise InputError(
                 "the fused executor scores only sparse rows, in float32, with a model that pools"
             )
         return xla_scores(self._model, self._on_device, x, self._threads)
 
+    def _on_kernels(self, *rows: Rows) -> np.ndarray | None:
+        """None if the kernels cannot run this model."""
+        try:
+            return None if self._fused is None else self._fused(*rows)
+        except Unsupported:
+            self._fused = None
+            return None
+
     @cached_property
     def _on_device(self) -> Tree:
+        check_jax_usable()
         return jax.device_put(self._params)
 
     @cached_property
-    def _fused(self) -> Callable[[Rows], np.ndarray] | None:
+    def _fused(self) -> Callable[..., np.ndarray] | None:
         try:
             check_fusable(self._executor)
         except Unsupported:

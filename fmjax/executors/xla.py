@@ -13,6 +13,7 @@ from jax import Array
 
 from fmjax.arrays import bucket, pad
 from fmjax.errors import InputError
+from fmjax.forks import check_jax_usable
 from fmjax.machine import accelerator, available_cores
 from fmjax.models.interface import Model, Tree, constant_fields, float_type, split
 from fmjax.rows import Batch, Dataset, Rows
@@ -169,6 +170,7 @@ def xla_scores(model: Model, params: Tree, x: Rows | np.ndarray, threads: int = 
 
     On a CPU, `threads` pieces of sparse rows are scored at once.
     """
+    check_jax_usable()
     if isinstance(x, Rows) and x.starts is not None and len(x):
         groups = list(_by_width(np.arange(len(x)), padded_widths(x)))
         scores = [_scores(model, params, x[rows], width, threads) for width, rows in groups]

@@ -75,11 +75,6 @@ class ItemLists(Towers):
         if exclude is True:
             users = self.user_ids(queries)
             starts, seen = self.seen_or_rejected if rejected else self.seen
-            seen = (
-                seen
-                if items is self.catalogue
-                else self._positions(items, self.catalogue[self.item])[seen]
-            )
         elif exclude is not False and exclude is not None:
             pairs = self.table_of(exclude, self.user)
             if len(pairs.names) < 2:
@@ -94,8 +89,16 @@ class ItemLists(Towers):
         found = seen[spans(starts[users], lengths)]
         if items is self.catalogue:  # each user's are in order already
             return np.append(0, np.cumsum(lengths)), found.astype(np.int32, copy=False)
+        if exclude is True:
+            found = self._places(items)[1][found]
         rows = np.repeat(np.arange(len(users)), lengths)
         return pair_lists(rows[found >= 0], found[found >= 0], len(users), len(items))
+
+    def _places(self, items: Table) -> tuple[np.ndarray, np.ndarray]:
+        """(where each of `items` is in the catalogue, the inverse). Both have −1 for nowhere."""
+        positions, places = self.positions(items), np.full(len(self.items), -1, np.int32)
+        places[positions[positions >= 0]] = np.flatnonzero(positions >= 0)
+        return positions, places
 
     @cached_property
     def seen(self) -> Lists:

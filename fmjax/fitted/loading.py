@@ -1,5 +1,6 @@
 """Open a saved model, and check that its parts fit together."""
 
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -11,7 +12,9 @@ from fmjax.errors import InputError
 from fmjax.files import StrPath
 from fmjax.fitted import storage
 from fmjax.fitted.model import Fitted
-from fmjax.models.interface import Model, split
+from fmjax.forks import check_jax_usable
+from fmjax.models import registry
+from fmjax.models.interface import Model, Tree, split
 from fmjax.objectives import BUILT_IN
 from fmjax.user_code import UserCode
 
@@ -77,7 +80,12 @@ def _check_shapes(fitted: Fitted) -> None:
     if not fitted.is_fm and (record.normalized or posterior or record.background):
         raise InputError("it holds parts that only the model fm has")
 
-    small = model.init(jax.random.key(0), 1, len(encoder.columns), fitted.rank)
+    sizes = len(encoder.columns), fitted.rank
+    if fitted.config.model.name in registry.BUILT_IN and fitted.code.model is None:
+        small = _shapes(model, *sizes, posterior.noise.size if posterior else len(fitted.classes_))
+    else:
+        check_jax_usable()
+        small = model.init(jax.random.key(0), 1, *sizes)
     trees = map(jax.tree.leaves, (model.tables, small, fitted.params))
     for table, like, array in zip(*trees, strict=True):
         shape = (features, *like.shape[1:]) if table else like.shape
@@ -90,3 +98,12 @@ def _check_shapes(fitted: Fitted) -> None:
             raise InputError(f"an array has the shape {array.shape} where the model has {shape}")
         if not all_finite(array):
             raise InputError("the parameters are not all finite")
+
+
+@lru_cache(maxsize=64)
+def _shapes(model: Model, fields: int, rank: int, copies: int) -> Tree:
+    """Of the parameters for one feature. JAX does not start, so the process may still fork.
+
+    `copies` tells stacked models apart, which otherwise compare equal.
+    """
+    return jax.eval_shape(lambda: model.init(jax.random.key(0), 1, fields, rank))

@@ -195,7 +195,13 @@ class Fitted(RequestReader):
         return self._output(X, "label" if self.target.classes else "prediction")
 
     def _output(self, X: Any, kind: str) -> np.ndarray:
-        return self.predictor.outputs(self.encoded(X), kind)[kind]
+        return self.predictor.outputs(self.encoded_once(X, self._sums_apart), kind)[kind]
+
+    @cached_property
+    def _sums_apart(self) -> bool:
+        """Whether the score is a function of sums over the row, to which each column adds."""
+        adds_features = self.derived or self.crosses or self.target.task == "ranking"
+        return bool(self.model.pool and not self.model.pairs and not adds_features)
 
     def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
         """[rows, 2]: where a new observation falls with probability `level`, noise included.

@@ -14,14 +14,12 @@ from fmjax.data.categories import Category, spans
 from fmjax.errors import InputError
 from fmjax.fitted.histories import Histories
 from fmjax.fitted.item_lists import Choices, ItemLists, Lists
-from fmjax.io.cells import token
+from fmjax.fitted.known_users import KnownUsers
 from fmjax.io.frames import as_column, to_array, to_frame
 from fmjax.io.table import Column, Table
 from fmjax.machine import available_cores
 
 _LOG = logging.getLogger("fmjax")
-BLOCK = 1024  # users whose vectors are made together, and kept, for requests of one user
-_NOTHING = np.zeros(2, np.int64), np.zeros(0, np.int32)  # to skip
 FLOATS = 2**24  # of the queries' vectors, in memory at once
 
 
@@ -54,10 +52,14 @@ class Recommender(ItemLists):
         if users is None:
             raise InputError("recommend needs users, or a history")
         is_plain = context is None and candidates is None and exclude is None
-        if is_plain and isinstance(exclude_seen, bool) and (user := self._known(users)) >= 0:
-            best, scores = self._for_known_user(user, k, exclude_seen)
-            own = np.full(len(best), users, object if isinstance(users, str) else None)
-            return self._result({self.user: own}, None, self.catalogue, best, scores, as_frame)
+        is_plain &= isinstance(users, str | int | np.integer) and isinstance(exclude_seen, bool)
+        if (
+            is_plain
+            and self._known_users
+            and (quick := self._known_users.top(users, k, exclude_seen))
+        ):
+            own = np.full(len(quick[0]), users, object if isinstance(users, str) else None)
+            return self._result({self.user: own}, None, self.catalogue, *quick, as_frame)
         queries = self._queries(users, context)
         items = self.catalogue if candidates is None else self.table_of(candidates, self.item)
         for name in [name for name in map(str, context or ()) if name in items]:
@@ -101,41 +103,14 @@ class Recommender(ItemLists):
         frame.insert(frame.shape[1], "score", scores.astype(float), True)
         return frame
 
-    def _known(self, user: Any) -> int:
-        """The local id of one user whose query is the same in every request; or else −1."""
-        if not (isinstance(user, str | int | np.integer) and self._has_fixed_queries):
-            return -1
-        part, text = self.user_part, token(user)
-        at = part.find(text)
-        return at if text and at >= part.rare and part.levels[at - part.rare] == text else -1
-
     @cached_property
-    def _has_fixed_queries(self) -> bool:
+    def _known_users(self) -> KnownUsers | None:
+        """None if a query depends on more than its user."""
         is_listed = self.user in id_parts(self._encoder) and not self._model.reading
-        return is_listed and not self.context and not self._has_link
-
-    def _for_known_user(self, user: int, k: int, exclude_seen: bool) -> tuple[Any, Any]:
-        """As `top` gives for that user alone, from arrays that are kept."""
-        block, row = divmod(user - self.user_part.rare, BLOCK)
-        if block not in self._query_blocks:
-            column = Column(self.user, self.user_part.levels[block * BLOCK : (block + 1) * BLOCK])
-            users = Table([self.user], len(column), lambda _: column, "the model", text=True)
-            self._query_blocks[block] = self._query_side(users, self.catalogue)
-        own, left = self._query_blocks[block]
-        starts, seen = self.seen_or_rejected if exclude_seen else _NOTHING
-        skip = starts[user:] if exclude_seen else starts, seen
-        sparse = self._term and self._of_all_users.from_query(user)
-        best, scores = self.search(left[row : row + 1], self.catalogue_side, k, skip, sparse)
-        count = best.size if best[0, -1] >= 0 else best.argmin()
-        return best[0, :count], scores[0, :count] + own[row]
-
-    @cached_property
-    def _query_blocks(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        return {}
-
-    @cached_property
-    def _of_all_users(self) -> Any:
-        return self._sparse(self.histories, self.catalogue)
+        if not is_listed or self.context or self._has_link:
+            return None
+        sparse = self._term and self._sparse(self.histories, self.catalogue)
+        return KnownUsers(self, partial(self._query_side, items=self.catalogue), sparse)
 
     @cached_property
     def _catalogue_array(self) -> np.ndarray:
@@ -207,10 +182,7 @@ class Recommender(ItemLists):
 
     def _sparse(self, histories: Histories, items: Table) -> Any:
         """The item-item term of these queries, for items in the catalogue's order."""
-        positions = places = self._in_order
-        if items is not self.catalogue:
-            positions, places = self.positions(items).astype(np.int32), np.full_like(places, -1)
-            places[positions[positions >= 0]] = np.flatnonzero(positions >= 0)
+        positions, places = [self._in_order] * 2 if items is self.catalogue else self._places(items)
         return _topk().SparseTerm(
             histories.queries(self._term.decay), self._term.arrays, positions, places
         )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from fmjax.blocks import WithContext
 from fmjax.config import DataConfig
 from fmjax.data.crosses import with_crosses
 from fmjax.data.encoder import TableEncoder
@@ -18,10 +19,13 @@ from fmjax.data.totals import example_parts
 from fmjax.data.vectors import Vector
 from fmjax.fitted.record import Record
 from fmjax.io.concatenate import join_sources
+from fmjax.io.frames import as_table
 from fmjax.io.layout import Expected
 from fmjax.io.sources import as_source, is_path, read_parts
-from fmjax.io.table import Source, Sparse, Table, fold, positions
+from fmjax.io.table import Column, Source, Sparse, Table, fold, positions
 
+MAX_LAYOUTS = 64  # of requests, whose encoders are kept
+MAX_UNCODED = 2000  # candidates; for fewer, finding the distinct ones costs more than it saves
 MIN_BLOCKED_ROWS = 2000  # fewer are scored sooner written out
 
 
@@ -47,6 +51,7 @@ class RequestReader:
         self.config, self.encoder, self.target = record.config, record.encoder, record.target
         self.schema = Schema(self.encoder, self.target)
         self.crosses = (self.config.model.buckets or 1) if self.config.model.name == "poly2" else 0
+        self._encoders: dict[Any, tuple[Any, Any] | None] = {}  # by the keys of a request
 
     def encoded(self, X: Any, count: bool = False, blocked: bool = True) -> Request:
         source = self.source(X)
@@ -60,19 +65,75 @@ class RequestReader:
             x = x, np.bincount(owners, rows.flat_values.astype(np.float64) ** 2, len(rows))
         return Request(x, unseen, self.schema.offsets(source))
 
+    def encoded_once(self, X: Any, apart: bool) -> Request:
+        """As `encoded`. The single values of a dict that also has lists are encoded only once.
+
+        Args:
+            apart: the rows may be `WithContext`, so that those are also summed only once.
+        """
+        if not (many := self._lists_among_singles(X)):
+            return self.encoded(X)
+        table = self._repeating(X, many)
+        if not apart or not len(table):
+            return self.encoded(table)
+        if (names := (tuple(X), tuple(many))) not in self._encoders:
+            if len(self._encoders) > MAX_LAYOUTS:
+                self._encoders = {}
+            self._encoders[names] = self._split_encoder(table, set(map(str, many)))
+        if not (halves := self._encoders.get(names)):
+            return self.encoded(table)
+        cells = list(X.values())
+        context = Table(table.names, 1, lambda i: Column("", [cells[i]]))
+        x = WithContext(halves[0](self.stated(table)).x, halves[1](self.stated(context)).x)
+        return Request(x, {}, self.schema.offsets(self.stated(table)))
+
+    def _split_encoder(self, table: Table, many: set[str]) -> tuple[Any, Any] | None:
+        """Encoders of (the columns that vary, the others); None if the two depend on each other."""
+        encoder: Any = self.encoder
+        of_sides = [name for side in encoder.sides for name in side.columns]
+        if (
+            encoder.dense
+            or encoder.aligned(table) is not table
+            or any(n in table for n in of_sides)
+        ):
+            return None
+        keys = [name for name in encoder.needed if table.resolve(name) in many]
+        varying = {*keys, *(name for key in keys for name in encoder.through(key))}
+        halves = varying.intersection(encoder.columns), set(encoder.columns) - varying
+        return (encoder.only(halves[0]), encoder.only(halves[1])) if all(halves) else None
+
     def broadcast(self, X: Any) -> Any:
         """A dict with each single value repeated beside the lists of values in other columns.
 
         In a multi-valued or vector column, one list is a single value.
         """
+        if not (many := self._lists_among_singles(X)):
+            return X
+        rows = len(X[many[0]])
+        return {name: cells if name in many else [cells] * rows for name, cells in X.items()}
+
+    def _lists_among_singles(self, X: Any) -> list[Any]:
+        """The keys of a dict that hold several rows, if others hold one. The first is a model's."""
         if not (isinstance(X, Mapping) and isinstance(self.encoder, TableEncoder)):
-            return X
-        if len({_is_list(cells) for cells in X.values()}) < 2:
-            return X
-        many = {name: cells for name, cells in X.items() if self.is_many(name, cells)}
-        needed = self._folded_names[0]
-        rows = [len(cells) for name, cells in many.items() if fold(str(name)) in needed]
-        return {n: v if n in many else [v] * rows[0] for n, v in X.items()} if rows else X
+            return []
+        lists = [name for name, cells in X.items() if _is_list(cells)]
+        many = [name for name in lists if len(lists) < len(X) and self.is_many(name, X[name])]
+        needed = [name for name in many if fold(str(name)) in self._folded_names[0]]
+        return needed and list(dict.fromkeys(needed + many))
+
+    def _repeating(self, X: Mapping[Any, Any], many: list[Any]) -> Table:
+        """The table of `broadcast`, in which a single value is read once."""
+        lists, keys = as_table({name: X[name] for name in many}), list(X)
+
+        def load(i: int) -> Column:
+            cells = X[keys[i]]
+            if keys[i] in many and type(cells) is list and len(cells) <= MAX_UNCODED:
+                return Column("", cells)
+            if keys[i] in many:
+                return lists.load(many.index(keys[i]))
+            return Column("", [cells] * bool(len(lists)), np.zeros(len(lists), np.int32))
+
+        return Table(list(map(str, keys)), len(lists), load)
 
     def is_many(self, column: Any, value: Any) -> bool:
         """Whether `value` holds the cells of several rows of this column."""

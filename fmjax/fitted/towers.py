@@ -18,6 +18,7 @@ from fmjax.errors import InputError
 from fmjax.executors.implicit import UserSolver
 from fmjax.executors.xla import xla_scores
 from fmjax.fitted.histories import Histories
+from fmjax.forks import check_jax_usable
 from fmjax.io.table import Column, Table
 from fmjax.models.interface import Model, map_marked
 from fmjax.models.sides import Sides
@@ -122,6 +123,7 @@ class Towers:
 
     @cached_property
     def _on_device(self) -> Any:
+        check_jax_usable()
         return jax.device_put(self._params)
 
     def _item_factors(self, items: Table) -> np.ndarray:
@@ -243,6 +245,7 @@ class Towers:
         users = self._encoder.fields == field
         if self._is_fm:
             return self._params.v[users].mean(0)
+        check_jax_usable()
         mean = map_marked(
             lambda t: t[users].mean(0, keepdims=True), self._sides.model.tables, self._params
         )

@@ -6,6 +6,8 @@ import numpy as np
 
 from fmjax.kernels.numba_cache import cached_njit
 
+MANY_CANDIDATES = 24  # of one query, for which adding up all its neighbours beats searching them
+
 
 @cached_njit(nogil=True)
 def strongest_neighbours(
@@ -60,11 +62,27 @@ def pair_scores(queries: Any, items: Any, histories: Any, neighbours: Any) -> An
 
     `histories` and `neighbours` are CSR arrays, and the neighbours of an item are in order.
     """
-    scores = np.zeros(len(queries), np.float32)
-    for i in range(len(queries)):
-        for entry in range(histories[0][queries[i]], histories[0][queries[i] + 1]):
-            first, end = neighbours[0][histories[1][entry]], neighbours[0][histories[1][entry] + 1]
-            at = first + np.searchsorted(neighbours[1][first:end], items[i])
-            if at < end and neighbours[1][at] == items[i]:
-                scores[i] += histories[2][entry] * neighbours[2][at]
+    (starts, earlier, weights), (ends, others, strengths) = histories, neighbours
+    scores, totals = np.zeros(len(queries), np.float32), np.zeros(len(ends), np.float32)
+    last = 0
+    while last < len(queries):
+        first = last
+        while last < len(queries) and queries[last] == queries[first]:
+            last += 1
+        entries = range(starts[queries[first]], starts[queries[first] + 1])
+        if last - first < MANY_CANDIDATES:
+            for i in range(first, last):
+                for entry in entries:
+                    low, high = ends[earlier[entry]], ends[earlier[entry] + 1]
+                    at = low + np.searchsorted(others[low:high], items[i])
+                    if at < high and others[at] == items[i]:
+                        scores[i] += weights[entry] * strengths[at]
+            continue
+        for entry in entries:
+            for at in range(ends[earlier[entry]], ends[earlier[entry] + 1]):
+                totals[np.uint32(others[at])] += weights[entry] * strengths[at]
+        for i in range(first, last):
+            scores[i] = totals[items[i]] if 0 <= items[i] < len(totals) else 0
+        for entry in entries:
+            totals[others[ends[earlier[entry]] : ends[earlier[entry] + 1]]] = 0
     return scores

@@ -45,11 +45,12 @@ class FusedScore:
             k: list(map(address, jax.tree.leaves(t))) for k, t in self._tables.items()
         }
 
-    def __call__(self, data: Rows) -> np.ndarray:
+    def __call__(self, data: Rows, context: Rows | None = None) -> np.ndarray:
+        """`context` is one row, whose sums each row of `data` starts from. It is not for pairs."""
         fields = PairLoops.entry_fields(data, self._blocks) if self._f.pairs else None
-        key = data.starts is None, data.values is None, fields is None
+        key = data.starts is None, data.values is None, fields is None, context is None
         if key not in self._built:
-            self._built[key] = self._build(data, fields)
+            self._built[key] = self._build(data, fields, context is not None)
         kernel, shape = self._built[key]
         scores = np.empty((len(data), *shape), np.float32)
         threads = max(1, min(self._threads, data.ids.size // ENTRIES_PER_THREAD))
@@ -57,6 +58,9 @@ class FusedScore:
             **layout.Entries.arguments(data),
             **self._addresses,
             entry_fields=fields,
+            context_ids=context and context.ids,
+            context_values=context and context.flat_values,
+            context_length=context and context.ids.size,
             scores=scores,
             length=len(data),
             threads=threads,
@@ -65,7 +69,9 @@ class FusedScore:
         run_on(threads, work)
         return scores
 
-    def _build(self, rows: Rows, fields: Any) -> tuple[Compiled, tuple[int, ...]]:
+    def _build(
+        self, rows: Rows, fields: Any, has_context: bool
+    ) -> tuple[Compiled, tuple[int, ...]]:
         f, k = self._f, Kernel()
         data = layout.Entries(k, rows.starts is not None, rows.values is not None)
         shared, table = (
@@ -76,8 +82,14 @@ class FusedScore:
         scores = k.table("scores", np.empty((1, *shape), np.float32))
         pairs = f.pairs and PairLoops(k, f.pairs, data, table.columns, fields)
         length, threads, last = map(k.integer, ["length", "threads", "last"])
+        start = Variable(k, zero)
+        if has_context:
+            ids = k.integers("context_ids", np.zeros(1, np.int32))
+            values = k.table("context_values", np.zeros(1, np.float32))
+            with k.loop(0, k.integer("context_length")) as entry:
+                start.set(k.add(start.get(), k.apply(f.term, table[ids[entry]], values[entry])))
         with k.loop(length * k.thread // threads, length * (k.thread + 1) // threads) as row:
-            sums = Variable(k, zero)
+            sums = Variable(k, start.get())
             with k.loop(*data.span(row)) as entry:
                 table.prefetch(data.ids[(entry + AHEAD).at_most(last)], locality=2)
                 value = data.values and data.values.load(entry)

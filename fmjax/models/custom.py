@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from fmjax.errors import InputError
+from fmjax.forks import check_jax_usable
 from fmjax.models import interface
 from fmjax.models.interface import (
     Init,
@@ -62,6 +63,7 @@ def make_model(
     Returns:
         A `Model`.
     """
+    check_jax_usable()
     if (score is None) == (pool is None):
         raise InputError("give make_model either a score or a pool")
     init = partial(_with_field_count, init) if by_field else init

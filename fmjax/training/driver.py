@@ -6,6 +6,7 @@ import numpy as np
 
 from fmjax.fitted.explain import background_of
 from fmjax.fitted.model import Fitted
+from fmjax.forks import check_jax_usable
 from fmjax.rows import Dataset
 from fmjax.training.checkpoints import Checkpoints
 from fmjax.training.epochs import History, Learner, TrainState, diverged, run_epochs
@@ -89,6 +90,7 @@ def fit(
     checkpoints: Checkpoints | None = None,
 ) -> Fit:
     """Train, stop early on the validation rows, and refit with any rows that were held out."""
+    check_jax_usable()
     state = TrainState(**checkpoints.state) if checkpoints else TrainState()
     refits = problem.refits(method.config.train.refit)
     if state.first is None:  # else the checkpoint is from the refit

@@ -11,6 +11,7 @@ import optax
 from fmjax.arrays import checked_column
 from fmjax.errors import InputError
 from fmjax.executors.choice import Executor
+from fmjax.forks import check_jax_usable
 from fmjax.losses import Loss
 from fmjax.models.fm import FM
 from fmjax.models.interface import Model, Tree, float_type
@@ -123,6 +124,7 @@ def train(
         DivergenceError: if the loss or the parameters blow up.
     """
     _check_counts(epochs=epochs, batch_size=batch_size, patience=patience, threads=threads)
+    check_jax_usable()
     if not all(np.all(np.isfinite(a) & (np.asarray(a) >= 0)) for a in jax.tree.leaves(l2)):
         raise InputError("l2 must be finite and not negative")
     goal = _task(task, loss, monitor)

@@ -120,3 +120,51 @@ def test_context_is_one_value_or_one_for_each_user(rng):
         model.recommend("n1", context={"hour": ["am", "pm"]})
     with pytest.raises(fmjax.InputError, match="both in the context"):
         model.recommend("n1", context={"hour": "pm"}, candidates=table[["item", "hour"]])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        fmjax.FMRanker(rank=4, mix=0.5, min_count=8),
+        fmjax.FMRegressor(2, epochs=1, user="user", item="item"),
+    ],
+    ids=["ranker", "regressor"],
+)
+def test_one_user_gets_what_a_list_of_one_gets_also_as_arrays(model, monkeypatch):
+    monkeypatch.setattr("fmjax.fitted.known_users.BLOCK", 16)
+    log = LOG.assign(user=LOG.user.str[1:].astype(int))
+    model.fit(log, *[np.arange(900) % 3 + 0.5] * isinstance(model, fmjax.FMRegressor))
+    for user in [*range(0, 95, 4), "7", np.int32(8)]:
+        for options in ({"k": 3}, {"k": 40}, {"exclude_seen": False}):
+            expected = model.recommend([user], **options)
+            found = model.recommend(user, **options)
+            pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-6)
+            arrays = model.recommend(user, as_frame=False, **options)
+            assert all(type(array) is np.ndarray for array in arrays.values())
+            pd.testing.assert_frame_equal(pd.DataFrame(arrays), found, check_dtype=False)
+    assert model.model_.recommender()._known_users._blocks
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"model": "nfm"}, {"model": "ffm"}, {"solver": "gibbs"}, {"executor": "xla"}],
+    ids=str,
+)
+def test_candidates_with_one_context_score_as_whole_rows_do(options):
+    items = pd.DataFrame({"item": LOG.item.unique(), "size": np.arange(30) ** 0.5})
+    table = LOG.assign(tags=[["x", "y"], ["y"], ["z", "x"]] * 300, price=_rng.random(900))
+    model = fmjax.FMRegressor(2, epochs=2, init_scale=0.1, side_tables={"item": items}, **options)
+    model.fit(table, np.arange(900) % 3 + 0.5)
+    request = {"USER": "n1", "item": ["n2", "new", None, "n2"], "tags": ["x", "y"], "price": 0.3}
+    for more in ({}, {"price": np.arange(4) / 4}, {"size": 3.0}, {"item": []}):
+        rows = pd.DataFrame(model.model_.broadcast(request | more))
+        np.testing.assert_allclose(model.predict(request | more), model.predict(rows), 1e-5)
+
+
+def test_many_candidates_of_a_ranker_score_as_each_does_alone():
+    model = fmjax.FMRanker(rank=4, mix=0.5).fit(LOG)
+    pairs = pd.DataFrame(
+        {"user": np.repeat(["n1", "n2", "new"], 32), "item": [*LOG.item[:31], "x"] * 3}
+    )
+    apart = np.arange(96).reshape(3, 32).T.ravel()
+    np.testing.assert_allclose(model.predict(pairs)[apart], model.predict(pairs.iloc[apart]), 1e-6)

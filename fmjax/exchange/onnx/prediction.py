@@ -107,7 +107,7 @@ def row_function(
 
 
 def _table_entries(columns: TableGraph, fitted: Fitted) -> tuple[Entries, Tree]:
-    """With the parameters for them. As in `Collapsed`, a long row of a side table is one feature."""
+    """With their parameters. As in `Collapsed`, a long row of a side table is one feature."""
     blocks, params = columns.own_entries(), fitted.params
     for at, rows in columns.side_rows():
         if fitted.is_fm and rows.ids.size > LONG_ROWS * len(rows):
