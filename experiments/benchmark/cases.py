@@ -109,6 +109,19 @@ CASES = [
     Case("file", "70 features", "save_and_load", "modern_fm_pickle", pairs(SMALL)),
     Case("file", "120,000 features", "save_and_load", "modern_fm_pickle", work(MEDIUM, "two")),
     Case("file", "1.17 M features", "save_and_load", "modern_fm_pickle", work(MEDIUM)),
+    Case("serve", "ONNX, new process to first prediction", "onnx_start", "lightgbm_start", {}),
+    Case("serve", "ONNX, one row", "onnx_rows", "lightgbm_rows", {"count": 1}),
+    Case("serve", "ONNX, 500 rows", "onnx_rows", "lightgbm_rows", {"count": 500}),
+    Case("serve", "500 candidates from a dict", "candidates", "lightgbm_rows", {"count": 500}),
+    *(
+        Case("serve", name, "one_user", "implicit_one_user", options, peer_options)
+        for name, options, peer_options in [
+            ("one user's top-10, ALS", {"loss": "als"}, {"rank": 32}),
+            ("the same as a frame", {"loss": "als", "as_frame": True}, {"rank": 32}),
+            ("one user's top-10, default ranker", {}, {"rank": 128}),
+            ("top-10 for a history, default ranker", {"visit": 5}, {"rank": 128, "visit": 5}),
+        ]
+    ),
     Case("one row", "sparse", "score", "modern_fm_score", work(MEDIUM, "two", first=1)),
     Case("one row", "20 numbers", "score_array", None, {"features": 20}),
     Case("one row", "a dict of flights", "score_dict", None, {}),

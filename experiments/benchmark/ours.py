@@ -4,7 +4,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from itertools import product
+from itertools import cycle, product
 
 import numpy as np
 from timing import log_loss, peak_gb, process, serve, timed, timed_process
@@ -174,6 +174,63 @@ def score_dict() -> dict:
     model = _reloaded(_small_fit(frame.drop(columns="late"), frame.late))
     row = frame.astype({"date": str}).iloc[0].to_dict()
     return timed(lambda: model.predict_proba(row))
+
+
+def _flights_fit() -> tuple:
+    frame = fmjax.load_dataset()
+    model = fmjax.FMClassifier().fit(frame.drop(columns="late"), frame.late)
+    return model.model_, fmjax.load_dataset("flights", "test").astype({"date": str})
+
+
+ONNX_REQUEST = """
+import sys
+sys.modules["jax"] = None
+import numpy as np, onnxruntime
+row = {name: np.array([value]) for name, value in eval(sys.argv[2]).items()}
+onnxruntime.InferenceSession(sys.argv[1]).run(None, row)
+"""
+
+
+def onnx_start() -> dict:
+    model, test = _flights_fit()
+    row = test.drop(columns="late").astype({"hour": float}).iloc[0].to_dict()
+    with tempfile.TemporaryDirectory() as folder:
+        fmjax.export_model(model, folder + "/model", "onnx")
+        return timed_process(ONNX_REQUEST, folder + "/model", row)
+
+
+def onnx_rows(count: int) -> dict:
+    """From arrays of raw values. The AUC is that of the graph, on all the test rows."""
+    import onnxruntime
+
+    model, test = _flights_fit()
+    with tempfile.TemporaryDirectory() as folder:
+        fmjax.export_model(model, folder + "/model", "onnx")
+        session = onnxruntime.InferenceSession(folder + "/model")
+    kinds = {each.name: float if "double" in each.type else object for each in session.get_inputs()}
+    every = {name: test[name].to_numpy(kind) for name, kind in kinds.items()}
+    request = {name: column[:count] for name, column in every.items()}
+    found = timed(lambda: session.run(None, request)) | {"peak_gb": None}
+    return found | quality(session.run(None, every)[0], test.late)
+
+
+def candidates(count: int) -> dict:
+    model, test = _flights_fit()
+    request = test.iloc[0].to_dict() | {"tailnum": test.tailnum.unique()[:count].tolist()}
+    return timed(lambda: model.predict_proba(request))
+
+
+def one_user(as_frame: bool = False, visit: int = 0, **options: object) -> dict:
+    """On ML-1M, for one user after another; or for a visit to the first items of each."""
+    log = real("ml-1m")[0]
+    model = _reloaded(fmjax.FMRanker(**options).fit(log))
+    asked = cycle([(user, list(own[:visit])) for user, own in log.groupby("user").item])
+
+    def request() -> None:
+        user, items = next(asked)
+        model.recommend(None if visit else user, 10, history=items or None, as_frame=as_frame)
+
+    return timed(request)
 
 
 def dense(rows: int, features: int, batch_size: int) -> dict:

@@ -3,7 +3,12 @@
 from pathlib import Path
 
 PEERS = {"xlearn": "xLearn", "modern": "modern-fm", "torch": "PyTorch", "myfm": "myFM"}
-PEERS |= {"lightfm": "LightFM", "sklearn": "scikit-learn", "torch_deepfm": "torchfm"}
+PEERS |= {
+    "lightfm": "LightFM",
+    "lightgbm": "LightGBM",
+    "sklearn": "scikit-learn",
+    "torch_deepfm": "torchfm",
+}
 OURS = {"ours:epoch": "our click log", "ours:stream": "1 M in memory"}
 OURS |= {"ours:import_allowance": "1.5 × import + 2 s", "ours:on_host": "our CPU kernels"}
 HEAD = (

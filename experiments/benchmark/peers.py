@@ -6,6 +6,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -280,12 +281,12 @@ def _ndcg(scores: np.ndarray, train, test) -> float:
     return ndcg_score(test[some].toarray(), scores[some], k=10, ignore_ties=True)
 
 
-def _implicit(sweeps: int):
+def _implicit(sweeps: int, rank: int = 32):
     from implicit.als import AlternatingLeastSquares
     from threadpoolctl import threadpool_limits
 
     with threadpool_limits(1, "blas"):  # as it asks
-        return AlternatingLeastSquares(32, 10, 2, iterations=sweeps, random_state=0)
+        return AlternatingLeastSquares(rank, 10, 2, iterations=sweeps, random_state=0)
 
 
 def implicit_rank(work: Workload | None = None, data: str = "") -> dict:
@@ -329,6 +330,55 @@ def implicit_top_k(work: Workload) -> dict:
 def implicit_top_k_command(work: Workload) -> dict:
     process(IMPLICIT, work.text(), work.stem, 1)
     return timed_process(IMPLICIT_TOP_K, work.stem)
+
+
+def implicit_one_user(rank: int, visit: int = 0) -> dict:
+    """Each user's row of the matrix is cut out beforehand."""
+    from scipy.sparse import csr_matrix
+
+    log = real("ml-1m")[0]
+    [train], model = _pairs(log), _implicit(3, rank)
+    model.fit(train, False)
+    rows = [(user, train[user]) for user in np.unique(log.user)]
+    if visit:
+        shape, ones = (1, train.shape[1]), np.ones(visit, "f4")
+        rows = [(0, csr_matrix((ones, row.indices[:visit], [0, visit]), shape)) for _, row in rows]
+    asked = cycle(rows)
+    return timed(lambda: model.recommend(*next(asked), 10, recalculate_user=bool(visit)))
+
+
+def _lightgbm() -> tuple:
+    """With its defaults: (the booster, the test rows as it takes them, their targets)."""
+    import lightgbm
+
+    x, y, x_test, y_test = real("flights")
+    for name in x.columns.drop("hour"):
+        x[name] = x[name].astype(str).astype("category")
+        x_test[name] = (
+            x_test[name].astype(str).astype("category").cat.set_categories(x[name].cat.categories)
+        )
+    return lightgbm.LGBMClassifier(verbose=-1).fit(x, y).booster_, x_test, y_test
+
+
+def _codes(frame) -> np.ndarray:
+    return np.column_stack([frame[n] if n == "hour" else frame[n].cat.codes for n in frame]) * 1.0
+
+
+def lightgbm_rows(count: int) -> dict:
+    """From a matrix of codes, its quickest input. Turning values into codes is not counted."""
+    booster, test, y = _lightgbm()
+    request = _codes(test[:count])
+    return timed(lambda: booster.predict(request)) | quality(booster.predict(test), y)
+
+
+def lightgbm_start() -> dict:
+    booster, test, _ = _lightgbm()
+    code = (
+        "import sys, lightgbm; lightgbm.Booster(model_file=sys.argv[1]).predict(eval(sys.argv[2]))"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        booster.save_model(folder + "/model")
+        return timed_process(code, folder + "/model", _codes(test[:1]).tolist())
 
 
 def sklearn_encode(work: Workload) -> dict:

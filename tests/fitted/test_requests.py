@@ -125,8 +125,8 @@ def test_context_is_one_value_or_one_for_each_user(rng):
 @pytest.mark.parametrize(
     "model",
     [
-        fmjax.FMRanker(rank=4, mix=0.5, min_count=8),
-        fmjax.FMRegressor(2, epochs=1, user="user", item="item"),
+        fmjax.FMRanker(rank=4, mix=0.5),
+        fmjax.FMRegressor(2, epochs=1, user="user", item="item", min_count=8),
     ],
     ids=["ranker", "regressor"],
 )
