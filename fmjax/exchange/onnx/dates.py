@@ -23,17 +23,14 @@ def date_ids(inputs: Inputs, lookup: Lookup, part: str) -> Value:
     """[rows]: the id of one part of each date, by its own clock. Parts share their nodes."""
     graph, texts = inputs.graph, inputs.get(lookup.column, "date")
     is_absent = inputs.is_among(texts, filter(is_missing, spellings([])))
-    texts = graph.where(is_absent, _EPOCH.isoformat(), texts)
-    cause = f"{lookup.column}: a date is not in ISO 8601, such as 2013-01-31 or 2013-01-31T08:30"
     is_iso = graph.op("RegexFullMatch", texts, pattern=_ISO)
-    graph.refuse(~is_iso, cause)
-    # What follows must not fail first, with a less helpful message.
-    texts = inputs.with_spare_row([graph.where(is_iso, texts, graph.value("1600-01-01"))], "1-1-1")
-    by_t = inputs.split(graph.op("StringConcat", texts, "T00"), "T", maxsplit=1)
-    by_space = inputs.split(
-        graph.op("StringConcat", graph.take(by_t, 0, 1), " 00"), " ", maxsplit=1
-    )
-    fields = inputs.split(graph.take(by_space, 0, 1), "-").slice(0, 0, -1).astype(INTEGER)
+    cause = f"{lookup.column}: a date is not in ISO 8601, such as 2013-01-31 or 2013-01-31T08:30"
+    graph.refuse(~(is_iso | is_absent), cause)
+    texts = graph.where(is_iso, texts, graph.value(_EPOCH.isoformat()))
+    # The spare row has both marks before a clock, so that each split has two pieces.
+    by_t = inputs.split(inputs.with_spare_row([texts], "1-1-1 0T0"), "T", maxsplit=1)
+    by_space = inputs.split(graph.take(by_t, 0, 1), " ", maxsplit=1)
+    fields = inputs.split(graph.take(by_space, 0, 1), "-").astype(INTEGER).slice(0, 0, -1)
     year, month, day = (graph.take(fields, i, 1) for i in range(3))
     months = year * 12 + month - (FIRST_YEAR * 12 + 1)
     days = graph.take(_BEFORE_MONTH, months) + day
@@ -46,10 +43,10 @@ def date_ids(inputs: Inputs, lookup: Lookup, part: str) -> Value:
         codes, examples = days % 7, {i: _EPOCH + timedelta(i) for i in range(7)}
     elif part == "month":
         codes, examples = month, {i: date(2001, i, 1) for i in range(1, 13)}
-    else:  # of the two clocks, at most one is the text's own, and the other is 00
-        clocks = graph.concatenate([by_t.slice(1, 1), by_space.slice(1, 1)], 1)
-        hours = graph.take(inputs.split(clocks, ":", maxsplit=1), 0, 2).slice(0, 0, -1)
-        codes = hours.astype(INTEGER).sum(1)
+    else:  # at most one of the two pieces is a clock, and a date alone is at midnight
+        clocks = graph.op("StringConcat", graph.take(by_t, 1, 1), graph.take(by_space, 1, 1))
+        hours = inputs.split(graph.op("StringConcat", "0", clocks), ":", maxsplit=1)
+        codes = graph.take(hours, 0, 1).astype(INTEGER).slice(0, 0, -1)
         examples = {i: datetime(2001, 1, 1, i) for i in range(24)}
     ids = lookup.table(examples.values()).values()
     table = dict(zip(examples, ids, strict=True)) | {-1: lookup.table([None])[None]}

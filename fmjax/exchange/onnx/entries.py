@@ -37,6 +37,15 @@ class Entries(NamedTuple):
     def shape(self) -> tuple[str, str | int]:
         return "rows", "entries" if self.fields is None else len(self.fields)
 
+    def of_features(self, table: np.ndarray) -> Value:
+        """[rows, m, …]: each entry's row of a table."""
+        graph = self.ids.graph
+        if table.ndim > 1:
+            return graph.take(table, self.ids)
+        # Gather copies single numbers several times more slowly.
+        flat = graph.op("GatherElements", table, graph.op("Reshape", self.ids, [-1]))
+        return graph.op("Reshape", flat, graph.op("Shape", self.ids), allowzero=1)
+
     def compacted(self) -> "Entries":
         """With exactly `most` places. A request with a longer row fails."""
         graph = self.ids.graph

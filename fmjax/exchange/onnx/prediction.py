@@ -78,7 +78,7 @@ def row_function(
     Args:
         fields: [features], the field of each one.
     """
-    graph, (shared, tables) = rows.ids.graph, split(model.tables, params)
+    shared, tables = split(model.tables, params)
     leaves, structure = jax.tree.flatten(tables)
     shapes = []
 
@@ -93,7 +93,7 @@ def row_function(
             return result
 
         padded = np.pad(fields, (0, len(leaves[0]) - len(fields)))
-        gathered = [(graph.take(t, rows.ids), (*shape, *t.shape[1:])) for t in (padded, *leaves)]
+        gathered = [(rows.of_features(t), (*shape, *t.shape[1:])) for t in (padded, *leaves)]
         return convert(jax.vmap(one), (rows.values, shape), *gathered)
 
     with _refusing("model"):
