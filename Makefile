@@ -4,7 +4,7 @@ PEERS ?= .venv-peers/bin/python
 # Requirements to install beside fmjax's own, such as exact versions.
 PINS ?=
 
-.PHONY: run test lint fuzz device
+.PHONY: run test lint docs fuzz device
 
 run: $(VENV)/.installed
 	$(VENV)/bin/fmjax run configs/flights.toml
@@ -17,6 +17,10 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+# The manual and the API reference, in build/docs/. Any warning is an error.
+docs: $(VENV)/.installed-dev
+	$(VENV)/bin/sphinx-build -q -W --keep-going docs build/docs
 
 # The property tests and fuzzers, on many new examples.
 fuzz: $(VENV)/.installed-dev

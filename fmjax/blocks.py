@@ -15,7 +15,12 @@ from fmjax.rows import Rows
 
 
 class Block(NamedTuple):
-    """Row r of the data also has the features of row `index[r]` of `rows`."""
+    """Features that depend on one key, such as a user's, stored once for each key.
+
+    Attributes:
+        index: [rows]. Row r of the data also has the features of `rows[index[r]]`.
+        rows: a row for each key.
+    """
 
     index: np.ndarray  # type: ignore[assignment]
     rows: Rows
@@ -23,7 +28,12 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Blocked:
-    """Rows, and blocks over the same global ids. No feature may be in two of them."""
+    """Relational rows, for Gibbs sampling and ALS. Rendle (2013).
+
+    Attributes:
+        main: each row's own features.
+        blocks: `Block` objects over the same global ids. No feature may be in two of them.
+    """
 
     main: Rows
     blocks: tuple[Block, ...]

@@ -1,6 +1,7 @@
 """The settings of a fit. Configs, the command and the estimators all fill in these structures.
 
-docs/config.md says what each key does.
+Each key is declared and described here, once. The estimators' docstrings and the tables of
+docs/config.md are made from these descriptions.
 """
 
 import difflib
@@ -32,7 +33,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 class Reading(Settings, frozen=True, kw_only=True):
-    """How to read a delimited file; None means as the file suggests."""
+    """How to read a delimited file.
+
+    Attributes:
+        separator: the text between cells. By default it is inferred from the file.
+        encoding: the text encoding; any that Python knows.
+        header: whether the file has a header row. By default it is inferred.
+        names: the columns' names, for a file without a header.
+        quote: how cells are quoted: `double`, `backslash` or `none`. By default, as in RFC 4180.
+    """
 
     separator: Annotated[str, Meta(min_length=1)] | None = None
     encoding: str = "utf-8"
@@ -56,6 +65,62 @@ class Join(Reading, frozen=True, kw_only=True):
 
 
 class DataConfig(Reading, frozen=True, kw_only=True):
+    """The table `[data]`. A column is given by its name, or by its position from 0.
+
+    Attributes:
+        train: the training data: a file, a glob, a folder, or `-` for standard input.
+        validation: the data for early stopping. By default, training rows are held out.
+        test: data that is only evaluated.
+        target: the column to predict. Sparse text has its own labels.
+        weight: a column of sample weights.
+        offset: a column that is added to each raw score, such as the logarithm of exposure.
+        negative_rate: the share of negatives that down-sampling kept. The probabilities are
+            corrected for it.
+        task: `binary`, `multiclass`, `regression`, `ordinal` or `ranking`; `auto` infers it from
+            the target.
+        columns: the columns to use; all by default.
+        ignore: columns to leave out.
+        categorical: columns to treat as categories.
+        numeric: columns to treat as numbers.
+        multivalued: columns whose cells are sets of categories.
+        dates: columns to treat as dates or Unix times.
+        vectors: columns whose cells are vectors of one length, such as embeddings.
+        text: columns of free text, which become bags of words.
+        numbers: `scaled` only standardises a number, and `binned` adds a piecewise-linear encoding.
+            `auto` bins up to 100 numeric columns.
+        decimal: the decimal mark, `.` or `,`. By default it is inferred.
+        date_format: the `strptime` format of dates. By default it is inferred.
+        date_parts: which of `day`, `weekday`, `month` and `hour` become features, where they vary.
+        min_count: categories that occur less often share one feature, which unseen ones use too.
+        hash_buckets: hash each larger vocabulary into this many features.
+        join: side tables, each with `path`, `key`, `side_key`, `columns`, and its own keys for
+            reading the file.
+        implicit: pairs of columns, such as `[["user", "item"]]`, which gives each user the set of
+            their items in training, as in SVD++.
+        groups: a libFM group file, for the priors of Gibbs sampling on sparse input.
+        stream: whether to keep the rows on disk. `auto` does so for large files.
+        user: the column of user ids, for recommending.
+        item: the column of item ids, for recommending.
+        context: for ranking, columns that belong to the interaction. `recommend` then needs them.
+        user_features: for ranking, columns that describe the user.
+        item_features: for ranking, columns that describe the item.
+        time: for ranking, a column that orders the rows, so that recent items count most.
+        label: for ranking, a column that says whether a row is a positive. Only those are trained
+            on.
+        k: the length of the lists on which ranking is evaluated, or several lengths.
+        sampled_negatives: evaluate each relevant item among this many others, in place of the whole
+            catalogue.
+        repeats: whether ranking's evaluation offers and counts items that a user had in training.
+            By default it does not.
+        auc_group: a column, such as the user, that adds the metric `group_auc`.
+        split: how rows are held out: `random`, `time`, `group` or `last`.
+        split_column: the column by which `time`, `group` or `last` splits.
+        test_fraction: the share of the training data that is held out as a test set.
+        validation_fraction: the share of the training rows that is held out for validation. By
+            default it follows their number.
+        split_seed: the random seed of the splits.
+    """
+
     train: str = ""
     validation: str | None = None
     test: str | None = None
@@ -104,6 +169,24 @@ class DataConfig(Reading, frozen=True, kw_only=True):
 
 
 class ModelConfig(Settings, frozen=True, kw_only=True):
+    """The table `[model]`.
+
+    Attributes:
+        name: the model: `fm`, `hofm`, `ffm`, `fwfm`, `fmfm`, `afm`, `nfm`, `deepfm`, `xdeepfm`,
+            `dcnv2`, `linear`, `poly2`, `auto`, or a registered name.
+        rank: the length of each feature's vector. For ranking without a `loss` it is `auto`, which
+            chooses it on held-out rows.
+        order: the highest order of interaction in `hofm`, up to 10.
+        hidden: the widths of the hidden layers of `nfm`, `deepfm`, `xdeepfm` and `dcnv2`.
+        buckets: the number of features that `poly2` hashes pairs into. By default it follows the
+            number of pairs.
+        dropout: the dropout rate of the networks and `afm`; 0 by default.
+        batch_norm: whether the networks normalise their hidden layers. By default they do not.
+        initializer: how the factors are drawn: `normal`, or `xavier`, which has a scale of its own.
+        init_scale: the standard deviation of the initial factors.
+        options: the settings of `afm`, `xdeepfm`, `dcnv2` or a registered model, by name.
+    """
+
     name: str = "fm"
     rank: Annotated[int, Meta(ge=1, le=4096)] | Auto = 16
     order: Annotated[int, Meta(ge=2, le=10)] = 3
@@ -117,6 +200,69 @@ class ModelConfig(Settings, frozen=True, kw_only=True):
 
 
 class TrainConfig(Settings, frozen=True, kw_only=True):
+    """The table `[train]`.
+
+    Attributes:
+        solver: `optax` for gradient descent, `gibbs` for Gibbs sampling, or `als` for alternating
+            least squares.
+        epochs: the most passes over the rows. By default 100 with early stopping and 20 without;
+            200 sweeps for `gibbs`, and 30 for `als`.
+        early_stopping: whether to stop when the validation metric stops improving, and keep the
+            best epoch.
+        patience: how many epochs without an improvement end training.
+        monitor: the metric for early stopping: `rmse`, `mae`, `log_loss`, `auc`, `group_auc`,
+            `accuracy`, a ranking metric or a registered one. By default it is the loss.
+        metrics: further metrics to report.
+        metric_options: the settings of registered metrics, by name.
+        refit: whether to train again with the held-out rows. `auto` does so up to 10 M entries.
+        seed: the random seed of the initial factors and the shuffling.
+        start: a saved model to go on training. `--from` sets it.
+        half_life: the number of later rows after which a row counts half as much, in updates and in
+            a ranker.
+        decay: the default ranker's discount for each step back in a user's history. By default it
+            is tuned.
+        mix: the weight of the default ranker's item-item term. By default it is tuned.
+        optimizer: `adagrad`, `rowwise_adagrad`, `adam`, `adamw`, `rmsprop`, `sgd` or `ftrl`. `auto`
+            is Adagrad, row-wise on large data.
+        learning_rate: the step size, for gradients that are summed over the batch. By default it
+            follows the optimiser and the rows' length.
+        weight_decay: the decay of `adamw`; 0.01 by default.
+        dense_optimizer: an optimiser for the dense layers alone, with its own default rate:
+            `adagrad`, `adam`, `adamw`, `rmsprop` or `sgd`.
+        dense_learning_rate: the step size of the dense layers. By default it is that of the tables.
+        dense_weight_decay: each step subtracts rate · decay · θ from the dense layers. By default
+            0.01 for `adamw`, and else 0.
+        schedule: how the rate falls over `epochs`: `linear` or `cosine` to 0, or `exponential` to
+            1%. By default it is `constant`, and `linear` for ranking.
+        clip: a bound on each entry of the gradient.
+        l2: the L2 penalty λ, which each feature pays once an epoch. `auto` tunes it on held-out
+            rows.
+        l1: the L1 penalty of `ftrl`, which sets parameters exactly to zero.
+        loss: `poisson`, `tweedie`, `quantile`, `huber`, `focal`, `hinge` or a registered name, in
+            place of the task's own. For ranking: `als`, `softmax`, `bpr` or a pairwise loss.
+        loss_options: the loss's settings by name, such as `quantile`.
+        batch_size: the rows in a step. By default about a 128th of all, from 16 to 1,024.
+        shuffle: whether each epoch has a new random order. From 50,000 rows on, the batches are
+            drawn once and only their order changes.
+        average: whether to average the parameters over the late epochs. `auto` does, unless the
+            tables are larger than the data.
+        gradient: `autodiff`, or `hand` for the model's hand-derived gradient.
+        updates: `rows` updates only the batch's features, and `dense` all of them. `auto` takes
+            `rows` if the optimiser allows it.
+        executor: `fused` for the CPU kernels, `xla` for JAX's default device, or `auto` for the
+            faster one.
+        threads: the most threads to use; all available cores by default.
+        devices: how many devices share each batch, or `all`; one by default.
+        shard_tables: whether to split the tables among the devices, by row.
+        checkpoint_seconds: the time between checkpoints.
+        negatives: the items that are sampled for each batch of a ranking task. By default 128 for
+            `softmax`, and 32 for `bpr`.
+        burn_in: the first sweeps of `gibbs`, which are not kept. By default a tenth of all.
+        draws: the most posterior draws that the model keeps.
+        max_megabytes: the most memory that those draws may take.
+        chains: the number of chains of `gibbs`.
+    """
+
     solver: str = "optax"
     epochs: Count | None = None
     early_stopping: bool = True
@@ -164,7 +310,20 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
 
 
 class SweepConfig(Settings, frozen=True, kw_only=True):
-    """`space` maps a key to a list of values, or to a range {low, high, log}."""
+    """The table `[sweep]`.
+
+    Attributes:
+        method: `grid` or `random` search.
+        space: for any key, a list of values, or a range such as `{low = 0.1, high = 100.0, log =
+            true}`. A range with whole ends gives whole values.
+        trials: the number of points that a random search draws.
+        search_seed: the random seed of those points.
+        seeds: the training seeds of each trial; `train.seed` by default. The split stays the same.
+        folds: the number of folds for cross-validation, at random or by `data.split = "group"`.
+            Early stopping never sees the test fold.
+        metric: the validation metric that picks the best trial. By default it is `train.monitor`,
+            or the loss.
+    """
 
     method: Literal["grid", "random"] = "grid"
     space: dict[str, Any] = field(default_factory=dict)
@@ -206,6 +365,17 @@ def convert(values: Any, kind: type[S], source: str = "") -> S:
 
 TABLES: dict[str, Any] = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
 TABLE_OF = {key: table for table, kind in TABLES.items() for key in kind.__struct_fields__}
+
+
+def descriptions(kind: type[Settings]) -> dict[str, str]:
+    """What each key of a table does, from the docstrings of its structure."""
+    sections = (
+        inspect.cleandoc(base.__doc__ or "").partition("Attributes:") for base in kind.__mro__[::-1]
+    )
+    entries = re.findall(
+        r"^    (\w+): (.*(?:\n {8}.*)*)", "".join(s[2] for s in sections), re.MULTILINE
+    )
+    return {key: " ".join(text.split()) for key, text in entries}
 
 
 def changed(config: Config) -> dict[str, Any]:

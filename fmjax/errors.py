@@ -6,7 +6,7 @@ class InputError(ValueError):
 
 
 class DivergenceError(FloatingPointError):
-    """Training blew up; the message gives the step and a remedy."""
+    """Training diverged. The message gives the step and a remedy."""
 
 
 class Unsupported(Exception):

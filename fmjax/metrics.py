@@ -11,31 +11,77 @@ Weight = ArrayLike | None
 
 
 def rmse(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
-    """Root mean squared error."""
+    """Compute the root mean squared error.
+
+    Args:
+        scores: [rows] predictions.
+        y: [rows] targets.
+        weight: [rows] sample weights, or None for ones.
+
+    Returns:
+        The error, in the targets' units.
+    """
     s, y = _floats(scores, y)
     return _mean((s - y) ** 2, weight) ** 0.5
 
 
 def mae(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
-    """Mean absolute error."""
+    """Compute the mean absolute error.
+
+    Args:
+        scores: [rows] predictions.
+        y: [rows] targets.
+        weight: [rows] sample weights, or None for ones.
+
+    Returns:
+        The error, in the targets' units.
+    """
     s, y = _floats(scores, y)
     return _mean(abs(s - y), weight)
 
 
 def log_loss(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
-    """Mean cross-entropy of logits. `y` is any two labels, or probabilities."""
+    """Compute the mean binary cross-entropy.
+
+    Args:
+        scores: [rows] logits.
+        y: [rows] of any two labels, of which the greater is the positive one; or probabilities.
+        weight: [rows] sample weights, or None for ones.
+
+    Returns:
+        The loss, in nats.
+    """
     s, y = _floats(scores, _positives(y))
     return _mean(np.maximum(s, 0) + np.log1p(np.exp(-abs(s))) - y * s, weight)
 
 
 def accuracy(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
-    """The share of rows whose logit is on the side of their label."""
+    """Compute the share of rows whose logit is on the side of their label.
+
+    Args:
+        scores: [rows] logits.
+        y: [rows] of any two labels, of which the greater is the positive one.
+        weight: [rows] sample weights, or None for ones.
+
+    Returns:
+        A number from 0 to 1.
+    """
     s, y = _floats(scores, _positives(y))
     return _mean((s > 0) == (y > 0.5), weight)
 
 
 def auc(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
-    """The chance that a positive outscores a negative, a tie counting ½. NaN for one class."""
+    """Compute the area under the ROC curve.
+
+    Args:
+        scores: [rows] scores, on any scale.
+        y: [rows] of any two labels, of which the greater is the positive one.
+        weight: [rows] sample weights, or None for ones.
+
+    Returns:
+        The probability that a positive row outscores a negative one, where a tie counts ½. It is
+        NaN if there is only one class.
+    """
     s, y = _floats(scores, _positives(y))
     order = np.argsort(s)
     s, y = s[order], y[order]
@@ -81,7 +127,16 @@ def group_auc(scores: ArrayLike, y: ArrayLike, groups: ArrayLike, weight: Weight
 
 
 def multiclass_log_loss(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
-    """Mean cross-entropy of [rows, classes] logits, for class numbers y."""
+    """Compute the mean cross-entropy of several classes.
+
+    Args:
+        scores: [rows, classes] logits.
+        y: [rows] class numbers, from 0.
+        weight: [rows] sample weights, or None for ones.
+
+    Returns:
+        The loss, in nats.
+    """
     s = np.asarray(scores, np.float64)
     s = s - s.max(1, keepdims=True)
     own = s[np.arange(len(s)), np.asarray(y, int)]
@@ -89,7 +144,16 @@ def multiclass_log_loss(scores: ArrayLike, y: ArrayLike, weight: Weight = None) 
 
 
 def multiclass_accuracy(scores: ArrayLike, y: ArrayLike, weight: Weight = None) -> float:
-    """The share of rows whose own class has the highest score."""
+    """Compute the share of rows whose own class has the highest score.
+
+    Args:
+        scores: [rows, classes] scores.
+        y: [rows] class numbers, from 0.
+        weight: [rows] sample weights, or None for ones.
+
+    Returns:
+        A number from 0 to 1.
+    """
     return _mean(np.argmax(scores, 1) == np.asarray(y), weight)
 
 
@@ -129,11 +193,14 @@ def sign(name: str) -> int:
 
 
 def ranking(hits: ArrayLike, relevant: ArrayLike) -> dict[str, float]:
-    """The means over queries of each metric at k.
+    """Compute the ranking metrics at k, as means over the queries.
 
     Args:
         hits: [queries, k], whether the item in each place is relevant.
         relevant: [queries], how many relevant items there are, in the list or not.
+
+    Returns:
+        NDCG, recall, precision, MAP, MRR and hit rate, by name.
     """
     hits, relevant = np.asarray(hits, bool), np.asarray(relevant)
     places = np.arange(1, hits.shape[1] + 1)

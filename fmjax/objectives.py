@@ -109,7 +109,9 @@ def make_loss(
         An objective. It can also be called as `function` is.
 
     Examples:
-        >>> gamma = make_loss(lambda s, y: s + y * jnp.exp(-s), link=jnp.exp, name="gamma")
+        >>> gamma = fmjax.make_loss(lambda s, y: s + y * jnp.exp(-s), link=jnp.exp, name="gamma")
+        >>> float(gamma(0.0, 2.0))
+        2.0
     """
     if not callable(function) or not (link is None or callable(link)):
         raise InputError(

@@ -54,7 +54,7 @@ def register(
         higher_is_better: for a metric, which way early stopping and sweeps select.
 
     Examples:
-        >>> register("median_error", lambda p, y, weight=None: np.median(abs(p - y)))
+        >>> fmjax.register("median_error", lambda p, y, weight=None: np.median(abs(p - y)))
     """
     kind = kind or ("metric" if higher_is_better else _kind_of(code))
     if kind not in _RESERVED:

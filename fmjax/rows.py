@@ -38,7 +38,18 @@ class Batch(NamedTuple):
 
 
 def field_offsets(dims: Sequence[int] | np.ndarray) -> np.ndarray:
-    """The first global id of each field: global id = local id + offset."""
+    """Compute each field's first global id. A global id is the local id plus this offset.
+
+    Args:
+        dims: [fields], the number of ids in each field.
+
+    Returns:
+        An int32 array of shape [fields].
+
+    Examples:
+        >>> fmjax.field_offsets([3, 4, 2]).tolist()
+        [0, 3, 7]
+    """
     sizes = np.asarray(dims)
     if sizes.ndim != 1 or sizes.dtype.kind not in "iu" or (sizes < 1).any():
         raise InputError(f"field sizes must be a list of positive integers, not {dims}")
@@ -75,7 +86,21 @@ class Rows:
         *,
         dtype: Any = np.float32,
     ) -> Rows:
-        """From [rows, fields] ids that are local to each field, and the size of each field."""
+        """Build rows that have one id in each field.
+
+        Args:
+            ids: [rows, fields] integers, each counted from 0 within its field.
+            dims: [fields], the number of ids in each field.
+            values: [rows, fields], or None for ones.
+            dtype: the float type of the values.
+
+        Returns:
+            `Rows` with global ids.
+
+        Examples:
+            >>> fmjax.Rows.from_fields([[0, 1], [2, 0]], dims=[3, 2]).ids.tolist()
+            [[0, 4], [2, 3]]
+        """
         offsets, local = field_offsets(dims), _integer_matrix(ids)
         if local.shape[1] != len(offsets):
             raise InputError(f"ids have {local.shape[1]} columns for {len(offsets)} fields")
@@ -92,7 +117,17 @@ class Rows:
         features: int,
         dtype: Any = np.float32,
     ) -> Rows:
-        """From [rows, m] global ids. Pad with value 0; an id repeated in a row is summed."""
+        """Build rows from global ids. The values of an id that is repeated in a row are summed.
+
+        Args:
+            ids: [rows, m] integers from 0 to `features` − 1.
+            values: [rows, m], where 0 is padding; or None for ones.
+            features: the number of features.
+            dtype: the float type of the values.
+
+        Returns:
+            The checked `Rows`.
+        """
         _check_size(features)
         matrix = _integer_matrix(ids)
         low, high = _check_range(matrix, np.full(matrix.shape[1], features))
@@ -104,7 +139,15 @@ class Rows:
 
     @classmethod
     def from_sparse(cls, matrix: Any, *, dtype: Any = np.float32) -> Rows:
-        """From a SciPy sparse matrix, which is never made dense."""
+        """Build rows from a SciPy sparse matrix, without making it dense.
+
+        Args:
+            matrix: [rows, features], in any sparse format.
+            dtype: the float type of the values.
+
+        Returns:
+            The checked `Rows`.
+        """
         csr = matrix.tocsr()
         return cls.from_ragged(
             csr.indices, csr.data, csr.indptr, features=csr.shape[1], dtype=dtype
@@ -127,7 +170,18 @@ class Rows:
         features: int,
         dtype: Any = np.float32,
     ) -> Rows:
-        """From CSR arrays: row r has the entries `starts[r]:starts[r + 1]`, in any order."""
+        """Build rows from CSR arrays.
+
+        Args:
+            ids: [entries] global ids, in any order within a row.
+            values: [entries], or None for ones.
+            starts: [rows + 1]. Row r has the entries `starts[r]:starts[r + 1]`.
+            features: the number of features.
+            dtype: the float type of the values.
+
+        Returns:
+            The checked `Rows`.
+        """
         _check_size(features)
         if len(starts) == 2 and _one_sound_row(ids, values, starts, features):
             x = None if values is None else values.astype(dtype)
@@ -182,7 +236,14 @@ class Rows:
         return replace(self, values=finite_floats(self.values, "values", self.starts, dtype))
 
     def padded(self, width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """(ids, values), both [rows, width] and padded with value 0, for `score_sparse`."""
+        """Convert the rows to rectangular arrays, as `score_sparse` takes them.
+
+        Args:
+            width: what ragged rows are padded to; by default the length of the longest.
+
+        Returns:
+            The ids and the values, both [rows, width]. Padding has the value 0.
+        """
         x = self.flat_values.reshape(self.ids.shape)
         if self.starts is None:
             return self.ids, x
@@ -194,7 +255,11 @@ class Rows:
         return ids, values
 
     def to_sparse(self) -> Any:
-        """The same rows as a SciPy CSR array of its own memory."""
+        """Convert the rows to a SciPy matrix.
+
+        Returns:
+            A new CSR array of shape [rows, features].
+        """
         from scipy.sparse import csr_array  # SciPy comes with JAX
 
         starts = np.append(0, np.cumsum(self.lengths))

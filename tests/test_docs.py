@@ -1,17 +1,22 @@
 """Each page's `python`, `sh` and `toml` examples run, in order, in a scratch folder."""
 
-import ast
+import doctest
 import inspect
+import pkgutil
 import re
+import runpy
 import shlex
 import tomllib
-from operator import attrgetter
+from functools import cached_property
 from pathlib import Path
 
+import jax
+import numpy as np
+import optax
 import pytest
 
 import fmjax
-from fmjax.config import DataConfig, ModelConfig, TrainConfig
+from fmjax.config import TABLES, SweepConfig, descriptions
 from fmjax.experiment.settings import load_config
 
 ROOT = Path(__file__).parents[1]
@@ -39,27 +44,46 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, command):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_every_key_is_documented():
-    text = (ROOT / "docs/config.md").read_text()
-    for table in (DataConfig, ModelConfig, TrainConfig):
-        assert [key for key in table.__struct_fields__ if f"`{key}`" not in text] == []
+def test_every_key_is_described_in_its_page_and_in_the_estimators():
+    for kind in (*TABLES.values(), SweepConfig):
+        assert sorted(descriptions(kind)) == sorted(kind.__struct_fields__)
+    page = runpy.run_path(str(ROOT / "docs/config_tables.py"))["updated_page"]()
+    assert page == (ROOT / "docs/config.md").read_text(), "run python docs/config_tables.py"
+    for estimator in (fmjax.FMClassifier, fmjax.FMRegressor, fmjax.FMRanker):
+        for name in estimator().get_params():
+            assert re.search(rf"^    {name}: \S", estimator.__doc__, re.MULTILINE), name
 
 
-def test_the_reference_has_every_name_with_its_true_parameters():
+def public_objects():
     text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in fmjax.__all__ if not re.search(rf"`{name}[`(.]", text)] == []
-    for name, listed in re.findall(r"`([\w.]+)\(([^`]*)\)`", text):
-        if name.partition(".")[0] in fmjax.__all__:
-            true = dict(inspect.signature(attrgetter(name)(fmjax)).parameters)
-            true.pop("self", None)
-            shown = [part.partition("=") for part in listed.split(", ") if part not in ("", "…")]
-            keywords = False
-            for key, _, default in shown:
-                if key != "*":
-                    parameter = true.pop(key.lstrip("*"))
-                    assert parameter.default == (
-                        ast.literal_eval(default) if default else parameter.empty
-                    ), name
-                    assert (parameter.kind == parameter.KEYWORD_ONLY) == keywords, name
-                keywords |= key.startswith("*")
-            assert "…" in listed or not true, name
+    for name, members in re.findall(r":: (\S+)\n(?:   :members: (.*))?", text):
+        for member in ["", *filter(None, members.split(", "))]:
+            path = f"{name}.{member}".rstrip(".")
+            yield path, pkgutil.resolve_name(path)
+
+
+def test_the_reference_and_the_stub_have_every_public_name():
+    listed = {path.split(".")[1] for path, _ in public_objects()}
+    stub = re.findall(r"from (\S+) import (\w+) as", (ROOT / "fmjax/__init__.pyi").read_text())
+    assert listed >= set(fmjax.__all__) == {name for _, name in stub}
+    assert all(
+        pkgutil.resolve_name(f"{home}.{name}") is getattr(fmjax, name) for home, name in stub
+    )
+
+
+def test_each_public_function_describes_its_arguments_and_result_and_its_examples_run():
+    names, lacking = {"fmjax": fmjax, "jax": jax, "jnp": jax.numpy, "np": np, "optax": optax}, []
+    for path, found in public_objects():
+        text = inspect.getdoc(found)
+        assert text, path
+        if inspect.isroutine(found) and not isinstance(found, cached_property):
+            signature = inspect.signature(found)
+            described = re.findall(r"\w+", " ".join(re.findall(r"(?m)^    ([\w, ]+):", text)))
+            lacking += [
+                f"{path}({n})" for n in signature.parameters if n not in ["self", *described]
+            ]
+            if signature.return_annotation not in (None, "None") and "Returns:" not in text:
+                lacking.append(path)
+        examples = doctest.DocTestParser().get_doctest(text, dict(names), path, None, None)
+        assert not doctest.DocTestRunner().run(examples).failed
+    assert lacking == []

@@ -40,29 +40,64 @@ class BaseFM(BaseEstimator):
     verbose: bool
 
     def save(self, path: StrPath) -> None:
-        """Write the model to one file, for `fmjax.load`."""
+        """Write the model and its encoder to one file, atomically.
+
+        Args:
+            path: the file, which `load` and `fmjax.load` open.
+        """
         self._fitted().save(path)
 
     def recommend(self, users: Any = None, k: int = 10, **options: Any) -> Any:
-        """A frame of the k best items for each user, with their scores.
+        """Find the best items for each user, exactly.
 
-        docs/recommending.md has the options: `history`, `context`, `candidates`, `exclude_seen`
-        and `exclude`.
+        Args:
+            users: one id, a list of ids, or a frame with the user and context columns.
+            k: the number of items for each user.
+            options: `history`, `context`, `candidates`, `exclude_seen`, `exclude` and `as_frame`,
+                as for `Fitted.recommend`.
+
+        Returns:
+            A pandas frame with the user, any context, the item and its `score`, best first.
         """
         return self._fitted().recommend(users, k, **options)
 
     def similar_items(self, items: Any, k: int = 10, **options: Any) -> Any:
-        """A frame of the k items, or `candidates`, whose vectors are nearest to each, by cosine."""
+        """Find the items whose vectors are nearest by cosine similarity.
+
+        Args:
+            items: one id, or a list of ids.
+            k: the number of neighbours of each.
+            options: `candidates`, as for `Fitted.similar_items`.
+
+        Returns:
+            A pandas frame with the item, the `similar` item and their cosine as `score`.
+        """
         return self._fitted().similar_items(items, k, **options)
 
     def fold_in(self, interactions: Any) -> Self:
-        """Learn the new users of these rows, and change nothing else."""
+        """Learn new users from a few rows each, with all other parameters fixed.
+
+        Args:
+            interactions: a frame or dict with the training columns, and with any target as `y`.
+
+        Returns:
+            The estimator, which now knows these users.
+        """
         self.model_ = self._fitted().fold_in(interactions)
         self.__dict__.pop("_first_rows", None)  # starting again from those would lose these users
         return self
 
     def explain(self, X: Any, **options: Any) -> Any:
-        """An `Explanation`: each column's Shapley value in each row."""
+        """Compute each column's exact Shapley value in each row, for a second-order FM.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+            options: `background` and `label`, as for `Fitted.explain`.
+
+        Returns:
+            An `Explanation`, whose `values` is a [rows, columns] frame.
+        """
         return self._fitted().explain(X, **options)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from fmjax.config import DataConfig, changed, convert, with_keys
 from fmjax.data.interactions import interactions
 from fmjax.errors import InputError
 from fmjax.estimators.base import BaseFM, checked, plain, sides_of
-from fmjax.estimators.parameters import with_parameters
+from fmjax.estimators.parameters import documented, with_parameters
 from fmjax.files import StrPath
 from fmjax.fitted.explain import background_of
 from fmjax.fitted.loading import load
@@ -20,24 +20,25 @@ from fmjax.training.method import choose_method
 from fmjax.training.recommender import Choice
 
 
+@documented
 @with_parameters(ranks=True)
 class FMRanker(BaseFM):
-    """A factorization machine that ranks items, from a table of interactions.
+    """A factorization machine that ranks items, trained on a table of interactions.
 
-    The parameters are keys of the config; docs/recommending.md explains them. A column that none of
-    them names is ignored, with a notice.
+    By default it is ALS with sparse item-item weights, and tunes its own settings on held-out rows;
+    with context it is trained by sampled softmax. A column that no parameter names is ignored, with
+    a notice.
 
-    Args:
-        context: columns that belong to the interaction, and that `recommend` must then be given.
-        user_features, item_features: columns that describe the user or the item.
-        side_tables: {key column: frame}. An item that is only there is scored from its features.
-        label: a column; only the rows in which it is positive count.
-        time: a column that orders the rows. A user's recent items then count most.
-        loss: "als", "softmax" (sampled) or "bpr". By default ALS with sparse item-item weights,
-            whose settings are chosen on held-out rows; or with context, softmax.
-            "hinge", or a loss of your own, is given (the item's score − a negative's, 1).
-        model: a name or a `Model`, whose score is linear in each feature's vector.
-        callback: called with an `Epoch` after each one.
+    Attributes:
+        model_: the `Fitted` model.
+        history_: a dict of metrics for each epoch.
+        validation_: the evaluation on the validation rows, beside ranking by popularity.
+        diagnostics_: the settings that the default ranker chose.
+
+    Examples:
+        >>> log = {"user": ["a", "a", "b", "b", "c"], "item": ["x", "y", "x", "z", "y"]}
+        >>> fmjax.FMRanker().fit(log).recommend("a", k=1)["item"].tolist()
+        ['z']
     """
 
     user: Any = "user"
@@ -55,7 +56,16 @@ class FMRanker(BaseFM):
     _task: ClassVar[str] = "ranking"
 
     def fit(self, table: Any, y: None = None, eval_set: Any = None) -> Self:
-        """`eval_set` is a table of other interactions, to stop early on."""
+        """Train a new ranker.
+
+        Args:
+            table: a frame with a row for each interaction.
+            y: must be None. It is there for scikit-learn's pipelines.
+            eval_set: a frame of other interactions, for choosing settings or stopping early.
+
+        Returns:
+            The estimator.
+        """
         if y is not None:
             raise InputError("a ranker takes no y; give validation rows as eval_set=")
         method = choose_method(*self._settings(), has_sides=bool(self.side_tables))
@@ -71,7 +81,8 @@ class FMRanker(BaseFM):
         """Add later interactions, which may have new users and items. The chosen settings stay.
 
         Args:
-            table: the new rows. The first call is a `fit`.
+            table: a frame of the new interactions. The first call is a `fit`.
+            y: must be None.
 
         Returns:
             The estimator.
@@ -113,7 +124,14 @@ class FMRanker(BaseFM):
         return ranker
 
     def predict(self, X: Any) -> np.ndarray:
-        """The score of each row's user, item and context."""
+        """Score pairs of a user and an item.
+
+        Args:
+            X: a frame or dict with the user, the item and any context.
+
+        Returns:
+            An array of shape [rows], on the scale of `recommend`.
+        """
         return self._fitted().predict(X)
 
     def evaluate(
@@ -145,4 +163,13 @@ class FMRanker(BaseFM):
         return evaluate_ranking(model.recommender(), examples, config)["metrics"]
 
     def score(self, table: Any, y: None = None) -> float:
+        """Measure the ranker for scikit-learn's model selection.
+
+        Args:
+            table: the interactions to find.
+            y: is ignored.
+
+        Returns:
+            The NDCG at the first `k`.
+        """
         return next(iter(self.evaluate(table).values()))  # NDCG at the first k

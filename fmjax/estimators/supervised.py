@@ -16,7 +16,7 @@ from fmjax.data.target import Target
 from fmjax.errors import InputError
 from fmjax.estimators.base import BaseFM, checked
 from fmjax.estimators.first_rows import ENOUGH_ROWS, FirstRows
-from fmjax.estimators.parameters import with_parameters
+from fmjax.estimators.parameters import documented, with_parameters
 from fmjax.files import StrPath
 from fmjax.fitted.loading import load
 from fmjax.fitted.model import Fitted
@@ -28,25 +28,15 @@ from fmjax.training.method import Method, choose_method
 
 @with_parameters(ranks=False)
 class _Estimator(BaseFM):
-    """The parameters are the config's keys, and docs/config.md describes them. These differ:
-
-    Args:
-        model: a name, or a `Model` of your own.
-        optimizer: a name, or any optax transformation.
-        model_options: the config's `model.options`.
-        loss: a name, an objective from `make_loss`, or a function of (score, target).
-        ordinal: fit a regressor's target by ordered probit, with the solver "gibbs" or "als".
-        side_tables: {key column: frame}, joined by that column and saved with the model.
-        callback: called with an `Epoch` after each one.
-        random_state: the seed of training and of the validation split.
-        verbose: print what each column was taken for, and show a progress bar.
+    """What the classifier and the regressor share.
 
     Attributes:
         model_: the `Fitted` model.
-        history_: a row for each epoch.
+        history_: a dict of metrics for each epoch.
         best_epoch_: the epoch that was kept.
         validation_: the evaluation on the validation rows, beside a constant baseline's.
-        diagnostics_: a Gibbs sampler's number of draws, and R-hat; or what `auto` chose.
+        executor_: "fused" or "xla", whichever ran.
+        diagnostics_: a Gibbs sampler's number of draws and R-hat, or what `auto` chose.
     """
 
     rank: int = 16
@@ -61,11 +51,17 @@ class _Estimator(BaseFM):
     verbose: bool = False
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
-        """Train afresh.
+        """Infer the columns' types, and train a new model.
 
         Args:
-            X: a pandas or polars frame, an array, or a SciPy sparse matrix.
-            eval_set: (X, y) or (X, y, weight) to stop early on. Without it, rows are held out.
+            X: [rows, columns], as a pandas or polars frame, an array or a SciPy sparse matrix.
+            y: [rows] labels or numbers.
+            sample_weight: [rows] frequency weights.
+            eval_set: (X, y) or (X, y, sample_weight) for early stopping. Without it, some training
+                rows are held out.
+
+        Returns:
+            The estimator.
         """
         method = choose_method(*self._settings())
         train = Examples.of(checked(X, fitting=True), _targets(y), sample_weight)
@@ -82,10 +78,14 @@ class _Estimator(BaseFM):
 
     @classmethod
     def load(cls, path: StrPath, model: Any = None, loss: Any = None) -> Self:
-        """A saved model as an estimator, which `partial_fit` can go on training.
+        """Open a saved model as an estimator, which `partial_fit` can go on training.
 
         Args:
+            path: a model file, or a run's folder.
             model, loss: your own, if it was trained with them.
+
+        Returns:
+            The fitted estimator.
         """
         fitted = load(path, model, loss)
         if (fitted.target.task == "regression") != (cls._task == "regression"):
@@ -93,19 +93,52 @@ class _Estimator(BaseFM):
         return cls._with_settings_of(fitted, model, loss)._adopt(fitted)
 
     def predict(self, X: Any) -> np.ndarray:
-        """Labels, or the predictions of a regression."""
+        """Predict a label or a number for each row.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+
+        Returns:
+            An array of shape [rows].
+        """
         return self._fitted().predict(self._input(X))
 
     def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
-        """[rows, 2], with `solver="gibbs"`: of a new observation, or of a probability."""
+        """Compute posterior predictive intervals. It needs `solver="gibbs"`.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+            level: the probability that an interval covers.
+
+        Returns:
+            The lower and upper ends, of shape [rows, 2], for a new observation or a probability.
+        """
         return self._fitted().predict_interval(self._input(X), level)
 
     def predict_std(self, X: Any) -> np.ndarray:
-        """[rows]: the standard deviation of the same."""
+        """Compute the posterior predictive standard deviation. It needs `solver="gibbs"`.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+
+        Returns:
+            An array of shape [rows], for a new observation or a probability.
+        """
         return self._fitted().predict_std(self._input(X))
 
     def unseen(self, X: Any) -> dict[str, int]:
-        """For each column, the number of rows with a value that training did not meet."""
+        """Count the values that did not occur in training.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+
+        Returns:
+            For each column, the number of rows with such a value.
+        """
         return self._fitted().unseen(self._input(X))
 
     def _update(self, X: Any, y: Any, weight: Any, classes: Any) -> Self:
@@ -184,14 +217,30 @@ class _Estimator(BaseFM):
             model.code = model.code._replace(loss=loss).checked()  # release 0.2.0 kept it only here
 
 
+@documented
 class FMClassifier(ClassifierMixin, _Estimator):
-    __doc__ = f"A factorization machine for two or more classes.\n\n{_Estimator.__doc__}"
+    """A factorization machine for two or more classes, as a scikit-learn estimator.
+
+    Examples:
+        >>> flights = fmjax.load_dataset("flights")[:500]
+        >>> model = fmjax.FMClassifier(epochs=2).fit(flights[["carrier", "dest"]], flights["late"])
+        >>> model.predict_proba({"carrier": "UA", "dest": ["MIA", "ORD", "LAX"]}).shape
+        (3, 2)
+    """
+
     _task = "auto"
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """One more pass, over these rows. New categories get new rows of the tables.
+        """Update the model with one pass over new rows. New categories get new parameters.
 
-        The first call needs `classes` if `y` lacks some.
+        Args:
+            X: a frame, an array or a sparse matrix, with the columns of the first call.
+            y: [rows] labels.
+            classes: all the labels. The first call needs them if `y` lacks some.
+            sample_weight: [rows] frequency weights.
+
+        Returns:
+            The estimator.
         """
         start = getattr(self, "model_", None)
         if start and classes is not None and not np.array_equal(np.unique(classes), self.classes_):
@@ -199,11 +248,27 @@ class FMClassifier(ClassifierMixin, _Estimator):
         return self._update(X, y, sample_weight, classes)
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Logits: [rows] for the second of two classes, else [rows, classes]."""
+        """Compute the logits, or the probits after Gibbs sampling or ALS.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+
+        Returns:
+            An array of shape [rows] for the second of two classes, and else [rows, classes].
+        """
         return self._fitted().decision_function(self._input(X))
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """[rows, classes], in the order of `classes_`."""
+        """Predict the probability of each class.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+
+        Returns:
+            An array of shape [rows, classes], in the order of `classes_`.
+        """
         return self._fitted().predict_proba(self._input(X))
 
     def _target(self, y: np.ndarray, classes: Any) -> Target:
@@ -219,16 +284,25 @@ class FMClassifier(ClassifierMixin, _Estimator):
         return Target.of_classes("y", labels)
 
 
+@documented
 class FMRegressor(RegressorMixin, _Estimator):
-    __doc__ = f"A factorization machine for a numeric target.\n\n{_Estimator.__doc__}"
+    """A factorization machine for a numeric target, as a scikit-learn estimator."""
+
     _task = "regression"
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """How well it does by the loss that it was trained with. Higher is better.
+        """Measure the model by the loss that it was trained with. Higher is better.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+            y: [rows] targets.
+            sample_weight: [rows] weights.
 
         Returns:
-            R² for the squared loss. For the other built-in losses, D²: the share of the best
-            constant's loss that the model removes. For a loss of your own, minus its mean.
+            R² for the squared loss. For the other built-in losses it is D², the share of the best
+            constant's loss that the model removes. For a loss of your own it is minus the mean
+            loss.
         """
         model = self._fitted()
         task = model.task
@@ -246,7 +320,16 @@ class FMRegressor(RegressorMixin, _Estimator):
         return 1 - loss / constant if constant > 0 else float(loss <= 0)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """One more pass, over these rows. New categories get new rows of the tables."""
+        """Update the model with one pass over new rows. New categories get new parameters.
+
+        Args:
+            X: a frame, an array or a sparse matrix, with the columns of the first call.
+            y: [rows] targets.
+            sample_weight: [rows] frequency weights.
+
+        Returns:
+            The estimator.
+        """
         return self._update(X, y, sample_weight, None)
 
 

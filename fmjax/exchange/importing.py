@@ -36,15 +36,19 @@ def import_model(
     field_sizes: Sequence[int] | None = None,
     clip: tuple[float, float] | None = None,
 ) -> Fitted:
-    """Read another tool's FM.
+    """Read an FM that libFM, xLearn or torchfm trained.
 
     Args:
-        source: its file; for torchfm also a state dict.
-        link: for libFM and xLearn: "identity" for regression. A libFM classifier is "logistic"
-            from SGD and "probit" from ALS or MCMC; xLearn's is "logistic".
-        normalized: for xLearn: False if it was trained with `--no-norm`.
-        field_sizes: for torchfm: its `field_dims`. The model then takes ids local to each field.
+        source: the tool's model file; for torchfm also a state dict.
+        format: which tool wrote it.
+        link: for libFM and xLearn, "identity" for a regression. A libFM classifier is "logistic"
+            from SGD and "probit" from ALS or MCMC, and xLearn's is "logistic".
+        normalized: for xLearn, False if it was trained with `--no-norm`, and else True.
+        field_sizes: for torchfm, its `field_dims`. The model then takes ids local to each field.
         clip: for a libFM regression, the least and the greatest training target.
+
+    Returns:
+        A `Fitted` model that scores as the tool does.
     """
     if format not in ("libfm", "xlearn", "torchfm"):
         raise InputError(f"the format must be libfm, xlearn or torchfm, not {format!r}")

@@ -20,11 +20,19 @@ from fmjax.rows import Rows, checked_input
 
 
 class Scorer:
-    """Scores many rows at once: `Scorer(params)(x)` → [rows] raw scores, as a NumPy array.
+    """A batch scorer for fixed parameters. Keep it to score again; threads may share it.
 
-    `x` is `Rows`, a SciPy sparse matrix or a dense matrix, and is checked. Keep the object to
-    score again without setting up again; several threads may share it. With "auto" it scores where
-    the parameters are: the CPU kernels take less time than sending rows to an accelerator.
+    Args:
+        params: the model's parameters.
+        model: the `Model`; the second-order FM by default.
+        executor: "fused" for the CPU kernels, "xla", or "auto" to score where the parameters are.
+            The CPU kernels take less time than sending the rows to an accelerator.
+        threads: the most that it may use; all cores by default.
+
+    Examples:
+        >>> scorer = fmjax.Scorer(fmjax.init(jax.random.key(0), features=5, rank=2))
+        >>> scorer(fmjax.Rows.from_fields([[0, 1], [2, 0]], dims=[3, 2])).shape
+        (2,)
     """
 
     def __init__(
@@ -43,6 +51,14 @@ class Scorer:
         self._threads = threads or available_cores()
 
     def __call__(self, x: Any) -> np.ndarray:
+        """Score rows.
+
+        Args:
+            x: `Rows`, a SciPy sparse matrix, or a dense [rows, features] matrix.
+
+        Returns:
+            The raw scores, as a NumPy array of shape [rows].
+        """
         if isinstance(x, WithContext):
             scores = None if self._model.pairs else self._on_kernels(x.rows, x.context)
             return self(x.flat()) if scores is None else scores

@@ -37,17 +37,23 @@ def sweep_data(
     threads: int | None = None,
     sample: bool = True,
 ) -> SweepData:
-    """Check and lay out the data for `gibbs_solver` or `als_solver`.
+    """Check the training data, and lay it out for `gibbs_solver` or `als_solver`.
 
     Args:
-        x: `Rows`, `Blocked` rows, a SciPy sparse matrix or a dense matrix.
-        y: numbers; 0 or 1; or for "ordinal" the classes 0, 1, 2, ….
-        weight: frequencies. To sample a probit they must be whole, as each copy has its own latent.
+        x: `Rows`, `Blocked` rows, a SciPy sparse matrix or a dense [rows, features] matrix.
+        y: [rows] numbers; 0 or 1; or for "ordinal" the classes 0, 1, 2, ….
+        task: "regression", "binary" or "ordinal".
+        weight: [rows] frequency weights. To sample a probit they must be whole numbers, as each
+            copy of a row has its own latent variable.
         groups: [features], numbers from 0. A group shares its priors. By default, the fields.
-        executor: with "xla" the data is a pytree and the step can be jitted or scanned. "fused"
-            runs CPU kernels on NumPy arrays, and takes any sparse rows and blocks. "auto" takes
-            XLA on an accelerator where the data allows it and is large.
-        sample: False if it is only for ALS, which takes any weights.
+        executor: with "xla" the data is a pytree, and the step can be jitted or scanned. "fused"
+            runs CPU kernels on NumPy arrays, and takes any sparse rows and blocks. "auto" takes XLA
+            on an accelerator, if the data allows it and is large.
+        threads: the most that the CPU kernels may use; all cores by default.
+        sample: False if the data is only for ALS, which takes any weights.
+
+    Returns:
+        The `data` that the solver's `init` and `step` take.
     """
     x = _blocked(x)
     if task not in ("regression", "binary", "ordinal") or not len(x):

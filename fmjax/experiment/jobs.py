@@ -56,7 +56,7 @@ class Run:
 
     @property
     def flat_config(self) -> dict[str, Any]:
-        """The config as `{"model.rank": 16, …}`, as experiment trackers take it."""
+        """The config as a flat dict with keys such as `model.rank`, for experiment trackers."""
         return flattened(plain(self.config))
 
     def __repr__(self) -> str:

@@ -45,7 +45,7 @@ def run_body(run: Any, curves: str | None = None) -> str:
         + (curves or plots.curves(run.history, m["best_epoch"]))
         + plots.with_legends(_calibration(m["calibration"]))
         + _learnt(run)
-        + _folded("Columns", markup.table([("column", "taken for"), *run.model.describe()]))
+        + _folded("Columns", markup.table([("column", "type"), *run.model.describe()]))
         + _folded("Config", f"<pre>{escape(to_toml(run.config))}</pre>")
     )
 

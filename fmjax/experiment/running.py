@@ -58,7 +58,7 @@ def run(
     callback: Callable[..., Any] | None = None,
     **overrides: Any,
 ) -> Run:
-    """What `fmjax run` does.
+    """Train and evaluate a model from a config, as `fmjax run` does.
 
     Args:
         config: a TOML file, the name of a bundled task, or a dict of the same tables.
@@ -69,6 +69,14 @@ def run(
         model, loss, optimizer: your own, in place of those that the config names.
         callback: called with an `Epoch` after each one.
         overrides: such as `rank=8`, `train__epochs=3` or `**{"train.epochs": 3}`.
+
+    Returns:
+        A `Run`, with the fitted model, its metrics and its history.
+
+    Examples:
+        >>> config = {"data": {"train": "bundled:weather-test", "target": "humid"}}
+        >>> sorted(fmjax.run(config, epochs=1).metrics["validation"])
+        ['mae', 'rmse']
     """
     began = time.perf_counter()
     code, overrides = split_code(model, loss, optimizer, callback, overrides)

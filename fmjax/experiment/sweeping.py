@@ -90,7 +90,7 @@ def sweep(
     optimizer: Any = None,
     **overrides: Any,
 ) -> Sweep:
-    """What `fmjax sweep` does.
+    """Search the settings in a config's `[sweep]` table, as `fmjax sweep` does.
 
     Args:
         config, verbose, model, loss, optimizer, overrides: as for `fmjax.run`.

@@ -89,6 +89,7 @@ class Explanation:
 
     @property
     def values(self) -> Any:
+        """A [rows, columns] pandas frame of the Shapley values."""
         frame, name = _pandas().DataFrame(self.array, columns=self.columns), self._offset_name
         return frame if name is None else frame.assign(**{name: self.offsets})
 
@@ -97,11 +98,23 @@ class Explanation:
         return self.base + self.array.sum(1) + self.offsets
 
     def importance(self) -> Any:
-        """A series of each column's mean |value| over these rows, largest first."""
+        """Rank the columns by their mean absolute Shapley value.
+
+        Returns:
+            A pandas series, largest first.
+        """
         return self.values.abs().mean().sort_values(ascending=False).rename("importance")
 
     def pairs(self, row: int = 0, top: int = 10) -> Any:
-        """A row's strongest pairs of columns, by ⟨s_c − s̄_c, s_d − s̄_d⟩."""
+        """Find one row's strongest interactions, ⟨s_c − s̄_c, s_d − s̄_d⟩ for columns c and d.
+
+        Args:
+            row: its position, from 0.
+            top: how many pairs to return.
+
+        Returns:
+            A pandas frame with a row for each pair of columns.
+        """
         if not 0 <= row < len(self._x):
             raise InputError(f"there is no row {row} among {len(self._x)}")
         [[strengths]] = self._pairs(self._x[row : row + 1])
@@ -114,13 +127,24 @@ class Explanation:
         )
 
     def interactions(self) -> Any:
-        """A column-by-column frame of the mean size of the same, over these rows."""
+        """Compute the mean absolute interaction of each two columns.
+
+        Returns:
+            A [columns, columns] pandas frame.
+        """
         total = sum(abs(part).sum(0, dtype=float) for part in self._pairs(self._x))
         strength = total / max(len(self._x), 1)
         return _pandas().DataFrame(strength, self.columns, self.columns)
 
     def plot(self, row: int | None = None) -> Any:
-        """A matplotlib figure: importance and interactions, or one row's values and pairs."""
+        """Draw the importance and the interactions, or one row's values and pairs.
+
+        Args:
+            row: the position of that row, or None for all rows.
+
+        Returns:
+            A matplotlib figure.
+        """
         from fmjax.fitted.drawing import draw_explanation
 
         return draw_explanation(self, row)

@@ -20,14 +20,18 @@ from fmjax.user_code import UserCode
 
 
 def load(path: StrPath, model: Model | None = None, loss: Any = None) -> Fitted:
-    """Open a saved model, or a run's folder. No code runs from the file.
+    """Open a saved model. No code runs from the file, and JAX does not start.
 
     Args:
-        model: for a model of your own, its definition.
-        loss: for a loss of your own, that loss. Without it, what needs it is refused.
+        path: a model file, or a run's folder.
+        model: your own `Model`, if it was trained with one.
+        loss: your own loss, if it was trained with one. Without it, what needs it is refused.
 
     Returns:
-        The fitted model.
+        The `Fitted` model.
+
+    Raises:
+        InputError: if the file is damaged, or is from a newer format version.
     """
     record = storage.read(path)
     try:

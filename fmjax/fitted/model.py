@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -42,17 +42,18 @@ from fmjax.user_code import UserCode
 
 
 class Fitted(RequestReader):
-    """What `fmjax.load` returns, and what an estimator or a run holds. Threads may share it.
+    """A trained model with its encoder, so it predicts from the raw input that it was trained on.
 
-    Wherever a method takes `X`, that may be a path, a frame, a dict, an array or a sparse matrix.
+    `fmjax.load` returns one, an estimator has one as `model_`, and a run as `model`. It never
+    changes, and threads may share it.
 
     Attributes:
-        model: the `Model` that scores with them.
-        is_fm: that is the second-order FM, over the encoder's features alone.
-        derived: the blocks of crosses and leaves that `auto` added to those features.
-        encoder: turns raw input into rows.
+        model: the `Model` whose score it computes.
+        is_fm: whether that is the second-order FM, over the encoder's features alone.
+        derived: the crosses and tree leaves that `auto` added to those features.
+        encoder: what turns raw input into rows of features.
         target: the task, the classes, and the scaling of a regression.
-        reading: the keys given to `with_reading`.
+        reading: the keys that were given to `with_reading`.
         unused_rows: after `fold_in`, how many rows it could not use, by cause.
     """
 
@@ -77,7 +78,7 @@ class Fitted(RequestReader):
 
     @property
     def params(self) -> Tree:
-        """Read-only NumPy arrays; a regression's are for the standardised target."""
+        """The parameters, as read-only arrays. A regression's are for the standardised target."""
         if self._shown is None:
             self._shown = jax.tree.map(_read_only, self._params)
             self._shown_leaves = list(map(id, leaves := jax.tree.leaves(self._shown))), leaves
@@ -151,7 +152,7 @@ class Fitted(RequestReader):
 
     @property
     def rank(self) -> int:
-        """The config's, or the one that a ranker chose."""
+        """The length of each feature's vector."""
         rank = self.config.model.rank
         if rank == "auto":
             return int(self.record.params["v"].shape[-1]) if self.is_fm else USUAL_RANK
@@ -172,26 +173,68 @@ class Fitted(RequestReader):
         return self.encoder.feature_names() + added
 
     def encode(self, X: Any) -> Rows | np.ndarray:
-        """The ids and values that the model sees; a matrix for the dense form."""
+        """Encode raw input as the features that the model sees.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+
+        Returns:
+            `Rows`, whose ids `feature_names` names; or a [rows, features] matrix for a dense model.
+        """
         x = self.encoded(X, blocked=False).x
         return x[0] if self.record.normalized else with_derived(x, self.derived)
 
     def unseen(self, X: Any) -> dict[str, int]:
-        """For each column, the number of rows with a value that training did not meet."""
+        """Count the values that did not occur in training.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+
+        Returns:
+            For each column, the number of rows with such a value.
+        """
         return self.encoded(X, count=True).unseen
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Raw scores: logits or probits, [rows] or [rows, classes]; or numbers before any link."""
+        """Compute the raw scores, before any link.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+
+        Returns:
+            An array of shape [rows], or [rows, classes] for more than two classes. A classifier's
+            scores are logits, or probits after Gibbs sampling or ALS.
+        """
         return self._output(X, "score")
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """[rows, classes], in the order of `classes_`."""
+        """Predict the probability of each class.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+
+        Returns:
+            An array of shape [rows, classes], in the order of `classes_`.
+        """
         if not len(self.classes_):
             raise InputError("a regression has no probabilities; use predict")
         return self._output(X, "probability")
 
     def predict(self, X: Any) -> np.ndarray:
-        """Labels, or the predictions of a regression."""
+        """Predict a label or a number for each row.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path. In a dict, a single value beside lists is repeated for each row.
+
+        Returns:
+            An array of shape [rows], with a classifier's labels, a regression's predictions or a
+            ranker's scores.
+        """
         return self._output(X, "label" if self.target.classes else "prediction")
 
     def _output(self, X: Any, kind: str) -> np.ndarray:
@@ -204,9 +247,16 @@ class Fitted(RequestReader):
         return bool(self.model.pool and not self.model.pairs and not adds_features)
 
     def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
-        """[rows, 2]: where a new observation falls with probability `level`, noise included.
+        """Compute central posterior predictive intervals, for a model from Gibbs sampling.
 
-        For a binary target it is an interval of the probability. It needs `solver="gibbs"`.
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+            level: the probability that an interval covers.
+
+        Returns:
+            The lower and upper ends, of shape [rows, 2]. They bound a new observation, noise
+            included; or for a binary target, its probability.
         """
         if not 0 < level < 1:
             raise InputError(f"the level must be between 0 and 1, such as 0.9, not {level}")
@@ -215,15 +265,32 @@ class Fitted(RequestReader):
         return target.labels[ends] if target.levels else ends * target.scale + target.offset
 
     def predict_std(self, X: Any) -> np.ndarray:
-        """[rows]: the standard deviation of what `predict_interval` bounds."""
+        """Compute the posterior predictive standard deviation, for a model from Gibbs sampling.
+
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+
+        Returns:
+            An array of shape [rows], in the target's units and with the noise included. For a
+            binary target it is the standard deviation of the probability.
+        """
         return self.target.scale * self.predictor.draws.spread(
             self.encoded(X).x, bool(self.target.classes)
         )
 
     def evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Any]:
-        """Metrics, a constant baseline's, calibration, and each column's share of unseen values.
+        """Measure the model on labelled rows.
 
-        Without `y`, the targets are those in `X`.
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+            y: [rows] targets. By default they are read from the target column of `X`.
+            sample_weight: [rows] weights, if `y` is given.
+
+        Returns:
+            A dict with the `metrics`, those of the best constant as `baseline`, the `calibration`,
+            and each column's share of `unseen` values.
         """
         if y is not None:
             return self.evaluate_parts([Examples.of(self.source(X), y, sample_weight)])
@@ -247,29 +314,92 @@ class Fitted(RequestReader):
         table = table if str(name) in table else self.encoder.aligned(table)  # type: ignore[union-attr]
         return auc_groups(table, name) if str(name) in table else None
 
-    def recommend(self, users: Any = None, k: int = 10, **options: Any) -> Any:
-        """The k best items for each user, as a frame.
+    def recommend(
+        self,
+        users: Any = None,
+        k: int = 10,
+        *,
+        history: Any = None,
+        context: Mapping[Any, Any] | None = None,
+        candidates: Any = None,
+        exclude_seen: Any = True,
+        exclude: Any = None,
+        as_frame: bool = True,
+        user: Any = None,
+        item: Any = None,
+    ) -> Any:
+        """Find the best items for each user, exactly.
 
-        The options are `history`, `context`, `candidates`, `exclude_seen` and `exclude`, as in
-        docs/recommending.md;
-        and `user` and `item`, to name those columns where training did not show them.
+        Args:
+            users: one id, a list of ids, or a frame or path with the user and context columns.
+            k: the number of items for each user.
+            history: the items of a visit or a basket, oldest first. With one user, they are that
+                user's newest items.
+            context: for each other column that the model uses, a value for every user, or a list
+                with one for each.
+            candidates: a list of items to choose among, in place of the catalogue; or a frame,
+                whose other columns describe each item. If it has a user column, each user chooses
+                among their own rows.
+            exclude_seen: whether to leave out each user's items in training; or a frame of the
+                pairs to leave out.
+            exclude: further items to leave out, as a list for all users or a frame of pairs.
+            as_frame: if false, return a dict of NumPy arrays, which is quicker.
+            user, item: the names of those columns, if training did not identify them.
+
+        Returns:
+            A pandas frame with the user, any context, the item and its `score`. Each user's rows
+            are together, best first.
         """
-        columns = [options.pop(name, None) for name in ("user", "item")]
-        return self.recommender(*columns).recommend(users, k, **options)
+        return self.recommender(user, item).recommend(
+            users,
+            k,
+            history=history,
+            context=context,
+            candidates=candidates,
+            exclude_seen=exclude_seen,
+            exclude=exclude,
+            as_frame=as_frame,
+        )
 
     def similar_items(self, items: Any, k: int = 10, candidates: Any = None, **columns: Any) -> Any:
-        """The k items whose vectors are nearest by cosine, as a frame."""
+        """Find the items whose vectors are nearest by cosine similarity.
+
+        Args:
+            items: one id, or a list of ids.
+            k: the number of neighbours of each.
+            candidates: the items to choose among, in place of the catalogue.
+            columns: `user` and `item`, as for `recommend`.
+
+        Returns:
+            A pandas frame with the item, the `similar` item and their cosine as `score`.
+        """
         return self.recommender(**columns).similar_items(items, k, candidates)
 
     def recommender(self, user: Any = None, item: Any = None) -> Recommender:
-        """`user` and `item` name the columns, where training did not show them."""
+        """View the model as query vectors and item vectors, such as for a nearest-neighbour index.
+
+        Args:
+            user, item: the names of those columns, if training did not identify them.
+
+        Returns:
+            A `Recommender`, with `item_vectors` and `query_vectors`.
+        """
         self._check_unchanged()
         if (user, item) not in self._recommenders:
             self._recommenders[user, item] = Recommender(self, user, item)
         return self._recommenders[user, item]
 
     def fold_in(self, interactions: Any) -> Fitted:
-        """A model that has learnt the users of these rows. Nothing else in it changes."""
+        """Learn new users from a few rows each, with all other parameters fixed.
+
+        Args:
+            interactions: a frame, dict or path with the training columns. For a classifier or a
+                regressor they include the target.
+
+        Returns:
+            A new `Fitted` that knows these users. Its `unused_rows` counts the rows that it could
+            not use.
+        """
         if self.target.task == "ranking" and is_path(interactions):
             interactions = self.recommender().read(interactions, self.recommender().user)
         source = join_sources(list(self.example_sources(interactions, whole=True)))
@@ -279,15 +409,26 @@ class Fitted(RequestReader):
         return folded
 
     def explain(self, X: Any, background: Any = None, label: Any = None) -> Explanation:
-        """Each column's Shapley value in each row, from the training means or `background`'s.
+        """Compute each column's exact Shapley value in each row, for a second-order FM.
 
-        With several classes, `label` names the one whose score is explained.
+        Args:
+            X: rows with the training columns, as a frame, a dict, an array, a sparse matrix or a
+                path.
+            background: rows whose means are the reference; by default, those of training.
+            label: the class whose score is explained, if there are more than two.
+
+        Returns:
+            An `Explanation`, whose `values` is a [rows, columns] frame.
         """
         source, rows = self.source(X), None if background is None else self.encode(background)
         return Explanation(self, self.encode(source), rows, label, self.schema.offsets(source))
 
     def parameters(self) -> Any:
-        """A pandas frame of a second-order FM's w and v, with a row for each feature name."""
+        """Tabulate the weights and factors of a second-order FM.
+
+        Returns:
+            A pandas frame with a row for each feature name, and the columns `w`, `v0`, `v1`, ….
+        """
         import pandas as pd
 
         _, w, v = self.fm_params()
@@ -295,11 +436,14 @@ class Fitted(RequestReader):
         return pd.DataFrame(np.column_stack([w, v]), pd.Index(self.feature_names), columns)
 
     def fm_params(self) -> Params:
-        """The `Params` with which `score_sparse` on the encoded rows gives `decision_function`.
+        """Express the model as one second-order FM, in the target's units.
 
         The mean score of D draws is itself an FM's, with their factors side by side over √D. For an
         ordinal target it is the latent score, less the mean of the cuts. A ranker leaves out the
         pairs within the query and within the item.
+
+        Returns:
+            The `Params` with which `score_sparse` on the encoded rows gives `decision_function`.
         """
         if self.record.blend and not self.is_fm:
             raise InputError(
@@ -335,12 +479,20 @@ class Fitted(RequestReader):
         return Fitted(self.record, self.code, reading) if keys else self
 
     def save(self, path: StrPath) -> None:
-        """Write one file that holds everything, atomically."""
+        """Write the model and its encoder to one file, atomically.
+
+        Args:
+            path: the file, which `fmjax.load` opens. Its format is safetensors.
+        """
         self._check_unchanged()
         storage.write(self.record, path)
 
     def describe(self) -> list[tuple[str, str]]:
-        """The name and the inferred type of each column and the target; and what `auto` chose."""
+        """Describe the inferred type of each column and of the target, and what `auto` chose.
+
+        Returns:
+            A list of (name, description) pairs.
+        """
         chosen = [("(model)", self.record.blend.describe())] if self.record.blend else []
         return [*self.encoder.describe(), (self.target.column, self.target.describe()), *chosen]
 
@@ -351,7 +503,7 @@ class Fitted(RequestReader):
         return f"<fmjax {name}, {self.target.task}, {size}>"
 
     def _repr_html_(self) -> str:
-        return markup.table([("column", "taken for"), *self.describe()], repr(self)[1:-1])
+        return markup.table([("column", "type"), *self.describe()], repr(self)[1:-1])
 
     def __reduce__(self) -> Any:
         return _unpickled, (

@@ -139,13 +139,25 @@ class Recommender(ItemLists):
         return pd.DataFrame(columns | {"score": scores[real].astype(float)})
 
     def item_vectors(self) -> tuple[np.ndarray, np.ndarray]:
-        """(ids, float32 [items, rank + 2]). A query's vector times an item's is their score."""
+        """Compute a vector for each item. Its product with a query's vector is their score.
+
+        Returns:
+            The items' ids, and a float32 array of shape [items, rank + 2].
+        """
         vectors = self._item_side(self.catalogue)
         return np.array(self._catalogue_ids), np.column_stack(
             [vectors, np.ones(len(vectors), "f4")]
         )
 
     def query_vectors(self, users: Any, context: Any = None) -> np.ndarray:
+        """Compute a vector for each query, without the default ranker's item-item term.
+
+        Args:
+            users, context: as for `Fitted.recommend`.
+
+        Returns:
+            A float32 array of shape [queries, rank + 2].
+        """
         own, vectors = self._query_side(self._queries(users, context), self.catalogue)
         return np.column_stack([vectors, own]).astype(np.float32)
 

@@ -23,11 +23,14 @@ def data_settings(name: str) -> dict[str, Any]:
 
 
 def load_dataset(name: str = "flights", split: str = "train") -> Any:
-    """A split of a bundled data set as a pandas frame. The target is its last column.
+    """Load a split of a bundled data set.
 
     Args:
         name: "flights" (binary: did it arrive 15 minutes late?) or "weather" (dense regression).
         split: "train", "validation" or "test".
+
+    Returns:
+        A pandas frame, whose last column is the target.
     """
     if name not in TARGETS or split not in SPLITS:
         raise InputError(f"the data sets are {list(TARGETS)}, with the splits {list(SPLITS)}")

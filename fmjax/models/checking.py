@@ -75,10 +75,11 @@ def check_gradients(
     arguments it checks the four forms of the FM.
 
     Args:
-        function: (params, *args) → a scalar. Or a `Model` alone, whose score and hand gradient are
-            checked on random parameters, and on a row with two entries in one field.
-        gradient: (params, *args) → a pytree like `params`; None checks autodiff alone.
+        function: `(params, *args)` → a scalar. Or a `Model` alone, whose score and hand gradient
+            are checked on random parameters, and on a row with two entries in one field.
+        gradient: `(params, *args)` → a pytree like `params`; None checks autodiff alone.
         params: any pytree of floats.
+        args: further arguments of both functions.
         tolerance: for hand against autodiff. Finite differences get at least 1e-5.
         seed: for the built-in example, and for sampling the entries of a large leaf.
         verbose: print the table.

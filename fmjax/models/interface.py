@@ -91,7 +91,15 @@ class Model:
         return sizes.pop()
 
     def gather(self, params: Tree, ids: Array) -> Tree:
-        """The parameters with each table cut down to the rows `ids`."""
+        """The parameters with each table cut down to the rows `ids`.
+
+        Args:
+            params: the model's parameters.
+            ids: [m] global feature ids.
+
+        Returns:
+            Parameters with which `score` takes the m values of a sparse row.
+        """
         return map_marked(lambda table: lookup(table, ids), self.tables, params)
 
     def current(self) -> Self:

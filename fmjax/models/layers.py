@@ -79,7 +79,14 @@ class BatchNorm(NamedTuple):
 
     @classmethod
     def init(cls, width: int) -> Self:
-        """Parameters for vectors of length `width`, which at first change nothing."""
+        """Initialise a batch norm that at first changes nothing.
+
+        Args:
+            width: the length of the vectors that it normalises.
+
+        Returns:
+            Its parameters.
+        """
         ones = np.ones(width, np.float32)
         return cls(ones, 0 * ones, np.outer(np.array([1e-6, 0, 1e-6], np.float32), ones))
 

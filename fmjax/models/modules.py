@@ -18,7 +18,12 @@ from fmjax.rows import field_offsets
 
 
 class DenseFM(nn.Module):
-    """[…, n] values → […] scores, by `score_dense`. The parameters are `w0`, `w` and `v`."""
+    """A Flax module for `score_dense`. Its parameters are `w0`, `w` and `v`.
+
+    Attributes:
+        rank: the length of each feature's vector.
+        initializer, scale: how the factors are drawn, as for `fmjax.init`.
+    """
 
     rank: int
     initializer: Initializer = "normal"
@@ -26,6 +31,14 @@ class DenseFM(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
+        """Score dense rows.
+
+        Args:
+            x: […, n] feature values.
+
+        Returns:
+            Raw scores of shape […].
+        """
         features = x.shape[-1]
         params = Params(
             self.param("w0", nn.initializers.zeros, ()),
@@ -38,29 +51,61 @@ class DenseFM(nn.Module):
 
     @staticmethod
     def to_variables(params: Params) -> dict[str, Any]:
-        """The variables with which `apply` scores as `params` do."""
+        """Convert `Params` to this module's variables.
+
+        Args:
+            params: an FM's parameters, over global ids.
+
+        Returns:
+            The variables with which `apply` gives the same scores.
+        """
         return {"params": params._asdict()}
 
     @staticmethod
     def to_params(variables: Mapping[str, Any]) -> Params:
-        """The `Params` in the module's variables, or in its own part of a larger network's."""
+        """Convert this module's variables to `Params`.
+
+        Args:
+            variables: the module's own, or its part of a larger network's.
+
+        Returns:
+            The `Params` that give the same scores, over global ids.
+        """
         return _params(variables.get("params", variables))
 
 
 class FieldLinear(nn.Module):
-    """[…, fields] local ids → […]: w0 + Σ w[id]."""
+    """A Flax module for the bias and the linear term: w0 + Σ w[id].
+
+    Attributes:
+        dims: the number of ids in each field.
+    """
 
     dims: Sequence[int]
 
     @nn.compact
     def __call__(self, ids: Array) -> Array:
+        """Add up the rows' weights.
+
+        Args:
+            ids: […, fields] ids that are local to each field.
+
+        Returns:
+            The linear term, of shape […].
+        """
         w = self.param("w", nn.initializers.zeros, (int(np.sum(self.dims)),))
         w0 = self.param("w0", nn.initializers.zeros, ())
         return w0 + forms.lookup(w, _global_ids(ids, self.dims)).sum(-1)
 
 
 class FieldEmbedding(nn.Module):
-    """[…, fields] local ids → […, fields, rank] vectors."""
+    """A Flax module that looks up a vector for each field's id.
+
+    Attributes:
+        dims: the number of ids in each field.
+        rank: the length of each feature's vector.
+        initializer, scale: how the factors are drawn, as for `fmjax.init`.
+    """
 
     dims: Sequence[int]
     rank: int
@@ -69,24 +114,50 @@ class FieldEmbedding(nn.Module):
 
     @nn.compact
     def __call__(self, ids: Array) -> Array:
+        """Look up the vectors.
+
+        Args:
+            ids: […, fields] ids that are local to each field.
+
+        Returns:
+            An array of shape […, fields, rank].
+        """
         shape = int(np.sum(self.dims)), self.rank
         v = self.param("v", forms.init_factors, shape, self.initializer, self.scale)
         return forms.lookup(v, _global_ids(ids, self.dims))
 
 
 class Interaction(nn.Module):
-    """[…, m, k] vectors → […] Σ_{i<j} ⟨vᵢ, vⱼ⟩, or […, k] with `reduce_sum=False`."""
+    """A Flax module for the FM's pairwise term, Σ_{i<j} ⟨vᵢ, vⱼ⟩. It has no parameters.
+
+    Attributes:
+        reduce_sum: if false, keep each factor's term apart, as NFM needs.
+    """
 
     reduce_sum: bool = True
 
     def __call__(self, vectors: Array) -> Array:
+        """Compute the pairwise term.
+
+        Args:
+            vectors: […, m, k], the vectors of a row's m features.
+
+        Returns:
+            An array of shape […], or […, k] without `reduce_sum`.
+        """
         ones = jnp.ones(vectors.shape[-2], vectors.dtype)
         each = jnp.vectorize(lambda v: forms.interaction(v, ones), signature="(m,k)->(k)")(vectors)
         return each.sum(-1) if self.reduce_sum else each
 
 
 class FieldFM(nn.Module):
-    """[…, fields] local ids → […] scores, for fields of the sizes `dims`."""
+    """A Flax module for an FM over rows that have one id in each field.
+
+    Attributes:
+        dims: the number of ids in each field.
+        rank: the length of each feature's vector.
+        initializer, scale: how the factors are drawn, as for `fmjax.init`.
+    """
 
     dims: Sequence[int]
     rank: int
@@ -95,18 +166,40 @@ class FieldFM(nn.Module):
 
     @nn.compact
     def __call__(self, ids: Array) -> Array:
+        """Score rows of ids.
+
+        Args:
+            ids: […, fields] ids that are local to each field.
+
+        Returns:
+            Raw scores of shape […].
+        """
         embed = FieldEmbedding(self.dims, self.rank, self.initializer, self.scale, name="embedding")
         return FieldLinear(self.dims, name="linear")(ids) + Interaction()(embed(ids))
 
     @staticmethod
     def to_variables(params: Params) -> dict[str, Any]:
-        """The variables with which `apply` scores as `params` do on the global ids."""
+        """Convert `Params` to this module's variables.
+
+        Args:
+            params: an FM's parameters, over global ids.
+
+        Returns:
+            The variables with which `apply` gives the same scores.
+        """
         w0, w, v = params
         return {"params": {"linear": {"w0": w0, "w": w}, "embedding": {"v": v}}}
 
     @staticmethod
     def to_params(variables: Mapping[str, Any]) -> Params:
-        """The `Params` in the module's variables, or in its own part of a larger network's."""
+        """Convert this module's variables to `Params`.
+
+        Args:
+            variables: the module's own, or its part of a larger network's.
+
+        Returns:
+            The `Params` that give the same scores, over global ids.
+        """
         own = variables.get("params", variables)
         return _params({**own.get("linear", {}), **own.get("embedding", {})})
 

@@ -13,29 +13,52 @@ from fmjax.models.modules import Interaction
 
 
 class NFM(nn.Module):
-    """[…, m, k] vectors → […]: their interaction vector, summed and through a network.
+    """A Flax module for the neural FM's interaction network. He and Chua (2017).
 
-    He and Chua (2017). The sum is a path around the network, so that it starts as an FM.
+    It adds the pairwise term to a network over that term's vector, so it starts as an FM.
+
+    Attributes:
+        hidden: the width of each hidden layer.
     """
 
     hidden: Sequence[int] = (64,)
 
     @nn.compact
     def __call__(self, vectors: Array) -> Array:
+        """Score the rows' vectors.
+
+        Args:
+            vectors: […, m, k], the vectors of a row's m features.
+
+        Returns:
+            Raw scores of shape […], without a linear term.
+        """
         pooled = Interaction(reduce_sum=False)(vectors)
         return pooled.sum(-1) + _network(self, pooled)
 
 
 class DeepFM(nn.Module):
-    """[…, m, k] vectors → […]: their interaction, plus a network over the fields side by side.
+    """A Flax module for DeepFM's interactions. Guo, Tang, Ye, Li and He (2017).
 
-    Guo, Tang, Ye, Li and He (2017). `of_fields` is each field's sum, if a field can hold several.
+    It adds the pairwise term to a network over the fields' concatenated vectors.
+
+    Attributes:
+        hidden: the width of each hidden layer.
     """
 
     hidden: Sequence[int] = (64,)
 
     @nn.compact
     def __call__(self, vectors: Array, of_fields: Array | None = None) -> Array:
+        """Score the rows' vectors.
+
+        Args:
+            vectors: […, m, k], the vectors of a row's m features.
+            of_fields: […, fields, k], each field's sum, if a field can hold several features.
+
+        Returns:
+            Raw scores of shape […], without a linear term.
+        """
         wide = vectors if of_fields is None else of_fields
         return Interaction()(vectors) + _network(self, wide.reshape(*wide.shape[:-2], -1))
 

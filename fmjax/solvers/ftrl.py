@@ -20,7 +20,7 @@ def ftrl(
     """Follow the regularised leader, with an L1 penalty that sets parameters exactly to zero.
 
     With h = (β + √n)/α, a gradient g gives n ← n + g², z ← z + g − Δh·θ, and
-    θ ← −sign(z) max(|z| − λ₁, 0)/(h + λ₂). McMahan et al. (2013), "Ad Click Prediction: a View
+    θ ← −sign(z) max(abs(z) − λ₁, 0)/(h + λ₂). McMahan et al. (2013), "Ad Click Prediction: a View
     from the Trenches", Algorithm 1.
 
     The paper starts from θ = 0, where an FM's factors have no gradient. Here a parameter's first
@@ -32,6 +32,9 @@ def ftrl(
         l1: λ₁.
         l2: λ₂.
         beta: β.
+
+    Returns:
+        An optax transformation.
     """
 
     def init(params: Any) -> FtrlState:

@@ -29,11 +29,16 @@ TRUSTED_SWEEPS = 5  # in which the cuts may travel far
 
 
 class Prior(NamedTuple):
-    """Gamma(shape, rate) for each λ, Gamma(shape, noise_rate) for α, and the bias's precision.
+    """The hyperpriors of Gibbs sampling.
 
-    A group of n features has the rate times (n + 1) / (n + 1 + small). With the whole rate, a field
-    such as the weekday could not learn that its vectors are tiny. `rate` may be [1, 1 + k], with
-    one for the weights and one for each factor.
+    Attributes:
+        shape: of the Gamma prior of each precision λ, and of the noise precision α.
+        rate: of each λ's prior. It may be [1, 1 + k], with one for the weights and one for each
+            factor.
+        noise_rate: of α's prior.
+        bias: the precision of the bias's prior.
+        small: a group of n features has the rate times (n + 1) / (n + 1 + small). With the whole
+            rate, a small field such as the weekday could not learn that its vectors are tiny.
     """
 
     shape: float = 0.5
@@ -71,18 +76,32 @@ class SweepSolver(NamedTuple):
 
 
 def gibbs_solver(task: TaskName = "regression", prior: Prior | None = None) -> SweepSolver:
-    """Each step draws every parameter once. `data` comes from `fmjax.sweep_data`."""
+    """Make a Gibbs sampler for a Bayesian FM. Each step draws every parameter once.
+
+    Args:
+        task: "regression", "binary" or "ordinal".
+        prior: the hyperpriors; `Prior()` by default.
+
+    Returns:
+        A pair of pure functions. `init(params, data, key)` gives the state, and `step(state, data)`
+        gives the next state and the training loss. `data` comes from `sweep_data`.
+    """
     sweep = _Sweep(task, prior or Prior(), None)
     return SweepSolver(sweep.init, sweep.step)
 
 
 def als_solver(task: TaskName = "regression", l2: Any = 10.0) -> SweepSolver:
-    """Each step sets every parameter to its best value given the others.
+    """Make a solver for alternating least squares (ALS).
 
-    For regression it never raises ½ Σ weight · e² + ½ Σ λ‖θ‖². For probit it is an EM step.
+    Each step sets every parameter to its best value given the others. For a regression it never
+    raises ½ Σ weight · e² + ½ Σ λ‖θ‖². For a probit it is an EM step.
 
     Args:
-        l2: λ: a number, or one that broadcasts to [groups, 1 + k].
+        task: "regression", "binary" or "ordinal".
+        l2: λ, as a number or an array that broadcasts to [groups, 1 + k].
+
+    Returns:
+        A pair of pure functions, as `gibbs_solver` gives.
     """
     sweep = _Sweep(task, Prior(bias=0), np.asarray(l2, np.float32))
     return SweepSolver(sweep.init, sweep.step)

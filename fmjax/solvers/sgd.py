@@ -81,7 +81,7 @@ def optax_solver(
     gradient: Gradient = "autodiff",
     updates: Updates = "auto",
 ) -> Solver:
-    """A pure `(init, step)` pair. Jit `step` with its state donated, or scan it.
+    """Make a gradient-descent solver from an optax optimiser and a loss.
 
     Args:
         optimizer: any optax transformation. It is given the gradient summed over the batch.
@@ -93,6 +93,18 @@ def optax_solver(
             They are equal for SGD and Adagrad. With momentum or decay, "rows" is the lazy variant,
             where an absent feature stands still. "auto" takes rows unless the optimiser couples
             them.
+
+    Returns:
+        A pair of pure functions. `init(params, l2, counts)` gives the state, and its last two
+        arguments are optional. `step(state, batch)` gives the next state and the batch's loss. You
+        can jit `step` with its state donated, or scan it.
+
+    Examples:
+        >>> init, step = fmjax.optax_solver(optax.adagrad(0.1), fmjax.losses.logistic)
+        >>> state = init(fmjax.init(jax.random.key(0), features=7, rank=2))
+        >>> batch = fmjax.Batch(jnp.array([[0, 3]]), None, jnp.ones(1))
+        >>> round(float(jax.jit(step)(state, batch)[1]), 2)
+        0.69
     """
     sgd = Sgd(optimizer, loss, model, gradient, updates)
     return Solver(sgd.init, lambda state, batch: sgd.step(state, batch))

@@ -46,6 +46,7 @@ class Result(NamedTuple):
 
     @property
     def params(self) -> Tree:
+        """The trained parameters, those of `state`."""
         return self.state.params
 
 
@@ -103,9 +104,11 @@ def train(
         shuffle: take the rows in a new random order each epoch. From 50,000 rows on, the batches
             are drawn once, and only their order changes.
         seed: of the shuffling.
-        early_stopping: with `validation`, stop after `patience` epochs without a better
-            `monitor` (log loss or RMSE by default), and restore the best state. A gain of less
-            than the share `min_gain` is kept, but does not renew the patience.
+        early_stopping: with `validation`, stop when it no longer improves, and restore the best
+            state.
+        patience: how many epochs without an improvement end training.
+        monitor: the validation metric to watch; log loss or RMSE by default.
+        min_gain: a smaller relative improvement is kept, but does not renew the patience.
         average: validate and return a mean of the parameters at the epochs' ends, weighted towards
             the late ones. It removes much of the noise of a constant rate.
         model, gradient, updates: as for `optax_solver`.

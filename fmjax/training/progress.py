@@ -16,7 +16,7 @@ Report = Callable[[float, dict[str, float]], None]  # (epochs done, the last epo
 
 
 def print_problem(problem: "Problem | RankProblem") -> None:
-    """What each column was taken for. Control characters in users' text are escaped."""
+    """Print each column's inferred type. Control characters in users' text are escaped."""
     target, columns = problem.target, problem.encoder.describe()
     held = "" if problem.mask is None else f" ({problem.mask.sum():,} held out for validation)"
     held += ", streamed from disk" * bool(problem.shards)
