@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from numbers import Real
 from typing import Any, NamedTuple
 
 import msgspec
@@ -117,9 +118,18 @@ class RequestReader:
         if not (isinstance(X, Mapping) and isinstance(self.encoder, TableEncoder)):
             return []
         lists = [name for name, cells in X.items() if _is_list(cells)]
-        many = [name for name in lists if len(lists) < len(X) and self.is_many(name, X[name])]
+        if len(lists) == len(X) and not any(self._is_one_cell(name, X[name]) for name in lists):
+            return []
+        many = [name for name in lists if self.is_many(name, X[name])]
         needed = [name for name in many if fold(str(name)) in self._folded_names[0]]
         return needed and list(dict.fromkeys(needed + many))
+
+    def _is_one_cell(self, column: Any, cells: Any) -> bool:
+        """Whether a sequence cannot be a column: it is a set of members, or a vector of numbers."""
+        part = self._folded_names[1].get(fold(str(column)))
+        if isinstance(part, Vector):
+            return len(cells) == len(part.centre) and all(isinstance(x, Real) for x in cells)
+        return part is not None and isinstance(cells, set | frozenset)
 
     def _repeating(self, X: Mapping[Any, Any], many: list[Any]) -> Table:
         """The table of `broadcast`, in which a single value is read once."""
@@ -142,14 +152,14 @@ class RequestReader:
         return _is_list(value)
 
     @cached_property
-    def _folded_names(self) -> tuple[set[str], set[str]]:
-        """(the columns that the model reads, those of them whose cells are lists)."""
+    def _folded_names(self) -> tuple[set[str], dict[str, Any]]:
+        """(the columns that the model reads, the parts of those whose cells are lists)."""
         assert isinstance(self.encoder, TableEncoder)
         lists = [
             p for p in self.encoder.parts if isinstance(p, Vector) or getattr(p, "delimiter", None)
         ]
         needed = [*self.encoder.needed, self.target.offset_column or ""]
-        return set(map(fold, needed)), {fold(part.column) for part in lists}
+        return set(map(fold, needed)), {fold(part.column): part for part in lists}
 
     def source(self, X: Any) -> Source:
         """`X` as a table or sparse rows."""

@@ -123,7 +123,7 @@ def test_vectors_words_hashes_and_side_tables(exported, rng):
         3, side_tables={"item": items}, categorical="code", **options, **QUICK
     )
     graph, new = exported(model.fit(table(TRAIN), Y > 0)), table(NEW)
-    given = new.assign(code=[zlib.crc32(code.encode()) for code in new.code])
+    given = new.assign(code_crc32=[zlib.crc32(code.encode()) for code in new.code])
     given = given.rename(columns={"score": "score_number"})
     assert_same(graph, model, new, given)
     with pytest.raises(Exception, match="note: the text must be words in lower case"):
@@ -198,6 +198,34 @@ def test_a_researchers_model_and_link(exported):
     loss = fmjax.make_loss(lambda s, y: (jax.nn.softplus(s) - y) ** 2, link=jax.nn.softplus)
     model = fmjax.FMRegressor(3, model=own_model(head), loss=loss, epochs=1).fit(TRAIN[SINGLES], Y)
     assert_same(exported(model), model, NEW)
+
+
+def test_a_score_that_depends_on_the_order_of_the_entries(exported):
+    def score(params, x, fields):
+        e = x[:, None] * params["v"]
+        return jnp.triu(e @ e[:, ::-1].T * jnp.array(0.3) + e[:, :1] * e[:, 1:].T, 1).sum()
+
+    def init(key, features, fields, rank):
+        return {"v": jax.random.normal(key, (features, 2)) / 3}
+
+    model = fmjax.FMRegressor(model=fmjax.make_model(init, score), multivalued="genres", epochs=1)
+    assert_same(exported(model.fit(TRAIN, Y)), model, NEW)
+
+
+def test_numbers_and_times_that_are_levels(exported):
+    rows = np.arange(300)
+    frame = pd.DataFrame(
+        {"dose": np.float32([0.1, 0.5, 2])[rows % 3], "text": ["0.5", "1.5"] * 150}
+    )
+    frame["at"] = np.array(["08:00:00", "2023-12-20 07:00:00"])[rows // 2 % 2]
+    model = fmjax.FMRegressor(2, categorical=list(frame), **QUICK).fit(frame, Y[:300] + rows % 3)
+    new = pd.DataFrame(
+        {"dose": [0.1, 0.5, 2.0000000001, 0.3, np.nan, 0], "text": ["0.5", "2.5"] * 3}
+    )
+    new["at"] = ["08:00", "8:00", "2023-12-20T07:00:00", "09:00:00", "8:00:00", ""]
+    assert_same(graph := exported(model), model, new)
+    with pytest.raises(Exception, match="plain spelling"):
+        run(graph, new.assign(text="0.50"))
 
 
 def test_what_cannot_be_converted_is_refused_and_writes_nothing(exported, tmp_path):

@@ -25,6 +25,8 @@ def test_a_single_value_beside_lists_is_repeated():
     rows = pd.DataFrame({"user": "n1", "item": ["n1", "n2"], "tags": [["x", "y"]] * 2})
     short = {"user": "n1", "item": ["n1", "n2"], "tags": ["x", "y"]}
     np.testing.assert_allclose(model.predict(short), model.predict(rows))
+    only_sequences = short | {"user": ["n1", "n1"], "tags": {"x", "y"}}
+    np.testing.assert_allclose(model.predict(only_sequences), model.predict(rows), 1e-6)
     np.testing.assert_allclose(model.explain(short).scores, model.predict(rows), 1e-5)
     np.testing.assert_allclose(model.predict(short | {"item": "n1"}), model.predict(rows[:1]))
 

@@ -36,7 +36,8 @@ class TableGraph:
         skipped = {*without, *(name for side in encoder.sides for name in side.columns)}
         pairs = zip(encoder.offsets.tolist(), encoder.parts, strict=True)
         self._parts = [(first, part) for first, part in pairs if part.column not in skipped]
-        self.inputs = Inputs(graph, (part.column for _, part in self._of_type(Number)))
+        numeric = (part.column for _, part in self._parts if _is_given_as_number(part))
+        self.inputs = Inputs(graph, numeric)
 
     def own_entries(self) -> list[Entries]:
         """Those of the columns that the request itself holds."""
@@ -129,8 +130,11 @@ class TableGraph:
             blocks.append(self._graph.stack(list(others.values())))
         if texts:
             blocks.append(self.inputs.columns_ids(list(texts.values())))
-        fields = self._fields([*others, *texts])
-        return [Entries.of_ids(self._graph.concatenate(blocks, 1), fields)] if blocks else []
+        if not blocks:
+            return []
+        firsts = [*others, *texts]
+        found = Entries.of_ids(self._graph.concatenate(blocks, 1), self._fields(firsts))
+        return [found._replace(ids=self._graph.op("Max", found.ids, firsts))]  # keeps its place
 
     def _hashed(self, checksums: Value, first: int, part: Category) -> Value:
         if not part.delimiter:
@@ -158,7 +162,8 @@ class TableGraph:
             form = f"members with {part.delimiter!r} between them; empty if none"
             ids = inputs.text_ids(self._pieces(part, form), lookup)
         ids, is_repeat = sorted_with_repeats(ids)
-        is_real = ((ids >= 0) & ~is_repeat).astype(DOUBLE)
+        ids = graph.where(is_repeat, -1, ids)
+        is_real = (ids >= 0).astype(DOUBLE)
         counts = graph.op("Max", is_real.sum(1, keepdims=True), np.float64(1))
         values = (is_real / graph.op("Sqrt", counts)).astype(FLOAT)
         return Entries(ids, values, None, min(part.size, USUAL_MOST))
@@ -184,6 +189,13 @@ class TableGraph:
         is_iso = is_date and all(key[4:5] == key[7:8] == "-" for key in side.keys)
         at = self.inputs.ids(lookup, "date" if is_iso else "text")
         return at, self._encoder.only(side.columns)(table).x
+
+
+def _is_given_as_number(part: Any) -> bool:
+    """Fractions have too many spellings, even if they are the levels of a category."""
+    if isinstance(part, Category):
+        return part.value_type == "float" and any("." in level for level in part.levels)
+    return isinstance(part, Number)
 
 
 def category_lookup(part: Category, first: int) -> Lookup:

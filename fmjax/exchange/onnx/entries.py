@@ -30,7 +30,7 @@ class Entries(NamedTuple):
 
     @classmethod
     def of_ids(cls, ids: Value, fields: Any) -> "Entries":
-        """Each id has the value 1, and −1 is padding."""
+        """Each id has the value 1, and −1 has the value 0."""
         return cls.fixed(ids, (ids >= 0).astype(FLOAT), fields)
 
     @property
@@ -46,11 +46,22 @@ class Entries(NamedTuple):
         flat = graph.op("GatherElements", table, graph.op("Reshape", self.ids, [-1]))
         return graph.op("Reshape", flat, graph.op("Shape", self.ids), allowzero=1)
 
+    def in_id_order(self) -> "Entries":
+        """As `Rows` holds them, with any padding last. A user's score may depend on the order."""
+        graph = self.ids.graph
+        keys = graph.where(self.ids < 0, -(2**31), self.ids * -1)
+        at = graph.top_k(keys, keys.size(1))[1]
+        ids, values = (graph.op("GatherElements", a, at, axis=1) for a in (self.ids, self.values))
+        return Entries(ids, values, None, self.most)
+
     def compacted(self) -> "Entries":
         """With exactly `most` places. A request with a longer row fails."""
         graph = self.ids.graph
-        ids, values = (graph.op("Pad", a, [0, 0, 0, self.most]) for a in (self.ids, self.values))
-        is_real = (~values.equals(0)).astype(FLOAT)
+        ids = graph.op("Pad", self.ids, [0, 0, 0, self.most], -1)
+        values, is_real = (
+            graph.op("Pad", self.values, [0, 0, 0, self.most]),
+            (ids >= 0).astype(FLOAT),
+        )
         graph.refuse(is_real.sum(1) > self.most, f"this model takes {self.most} features in a row")
         at = graph.top_k(is_real, [self.most])[1]
         ids, values = (graph.op("GatherElements", a, at, axis=1) for a in (ids, values))

@@ -4,13 +4,14 @@ ONNX cannot respell text. So a lookup lists each level's other spellings, with t
 encoder itself gives them. An unknown value in a spelling that is not listed fails the request.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from fmjax.exchange.onnx.graph import DOUBLE, INTEGER, TEXT, Graph, Value
+from fmjax.exchange.onnx.graph import DOUBLE, FLOAT, INTEGER, TEXT, Graph, Value
 from fmjax.io.cells import INTEGER as WHOLE_NUMBER
 from fmjax.io.cells import MISSING, READ_AS_NAN, token
 from fmjax.io.table import Column
@@ -31,6 +32,9 @@ _UNTIDY = (
     r"|-?(0|[1-9]\d*)(,00?|\.00+)|(?i:n/?a|na[nt]|null|none)"
 )
 _UNLISTED = r"|-?(0|[1-9]\d*)\.0|.*\pL\pL\."  # past `MANY_LEVELS`
+
+
+_FRACTIONS = r"|-?\d*(\.\d*0|,\d+|\.\d{7,})|.*:\d\d\.0+"  # where the levels are fractions or times
 
 
 class Lookup(NamedTuple):
@@ -69,6 +73,7 @@ class Inputs:
         """A column in one of its forms. If its own name is taken, the form's name is added."""
         if (column, form) not in self._declared:
             taken, name = {"", *OUTPUTS, *(value.name for value in self._declared.values())}, column
+            taken |= {column} if form == "crc32" else set()  # or an integer id would pass for one
             while name in taken:
                 name = f"{name}_{form}"
             self._declared[column, form] = self.graph.input(name, *(described or _FORMS[form]))
@@ -84,8 +89,20 @@ class Inputs:
     def number_ids(self, lookup: Lookup) -> Value:
         """[rows], for a lookup that `is_numeric`."""
         numbers = [float(level) for level in lookup.levels if level.lower() not in MISSING]
-        table = lookup.table([*numbers, np.nan])
-        return self.graph.look_up(self.get(lookup.column, "number"), table, lookup.default)
+        graph, x = self.graph, self.get(lookup.column, "number")
+        table, small = lookup.table([*numbers, np.nan]), [n for n in numbers if 0 < abs(n) < 1e7]
+        near = lookup.table(np.nextafter(small, np.inf).tolist())
+        if set(near.values()) <= {lookup.default}:
+            return graph.look_up(x, table, lookup.default)
+        # The encoder also takes a fraction for a level if their first seven digits agree.
+        digits = graph.op("Floor", graph.op("Log", graph.op("Abs", x)) / np.log(10)) - 6
+        unit = graph.op("Exp", digits * np.log(10))
+        rounded = (graph.op("Round", x / unit) * unit).astype(FLOAT)
+        near = {float(np.float32(f"{number:.7g}")): id_ for number, id_ in near.items()}  # type: ignore[misc]
+        exact = graph.look_up(x, table, UNSEEN)
+        return graph.where(
+            exact.equals(UNSEEN), graph.look_up(rounded, near, lookup.default), exact
+        )
 
     def ids(self, lookup: Lookup, form: str = "text") -> Value:
         """[rows], for a column of numbers or of text."""
@@ -158,15 +175,23 @@ def spellings(levels: Sequence[str]) -> list[str]:
         width = max(map(len, digits), default=0)
         found += [text for level in digits for text in (level.lstrip("0"), level.zfill(width))]
     if len(levels) <= MANY_LEVELS:
+        times = [level for level in levels if ":" in level]
+        times += [text.removesuffix(":00") for text in times]
+        times += [f"{level} 00:00:00" for level in levels if level[4:5] == level[7:8] == "-"]
+        found += [other for t in times for other in (t, t.removeprefix("0"), t.replace(" ", "T"))]
         found += [f"{text}.0" for text in found if WHOLE_NUMBER.fullmatch(text)]
         found += [f"{text}." for text in found if len(text) > 1 and text[-2:].isalpha()]
     return list(dict.fromkeys(found))
 
 
 def _untidy(lookup: Lookup) -> str:
-    return _UNTIDY + _UNLISTED * (len(lookup.levels) > MANY_LEVELS)
+    if len(lookup.levels) > MANY_LEVELS:
+        return _UNTIDY + _UNLISTED
+    return _UNTIDY + _FRACTIONS * any(
+        map(re.compile(r"-?\d+\.\d+|.*:\d\d").fullmatch, lookup.levels)
+    )
 
 
 def _cause(lookups: Sequence[Lookup]) -> str:
     names = ", ".join(lookup.column for lookup in lookups)[:200]
-    return f"{names}: a value is not in its plain spelling, such as 7 for 7.00"
+    return f"{names}: a value is not in its plain spelling: 7 for 7.00, and Unicode in NFKC"

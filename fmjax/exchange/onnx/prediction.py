@@ -18,7 +18,8 @@ from fmjax.exchange.onnx.graph import DOUBLE, FLOAT, Graph, Value
 from fmjax.exchange.onnx.lowering import convert
 from fmjax.fitted.model import Fitted
 from fmjax.fitted.predictors import normalized_scores
-from fmjax.models.interface import Model, Tree, constant_fields, join, split
+from fmjax.models.interface import Tree, constant_fields, join, split
+from fmjax.models.registry import BUILT_IN
 
 LONG_ROWS = 32  # entries on average, from which an FM's side table is summed before the export
 
@@ -39,8 +40,7 @@ def prediction_graph(fitted: Fitted) -> Graph:
     if fitted.crosses:
         rows = with_hashed_pairs(rows, fitted.crosses, encoder.features)
     rows = with_derived(rows, fitted.derived, encoder.features)
-    model = fitted.model
-    raw, shape = row_function(model.score, model, params, rows, encoder.fields)
+    raw, shape = row_function(fitted.model.score, fitted, params, rows)
     raw = raw.astype(DOUBLE)
     if fitted.record.normalized:
         linear = (rows.values * graph.take(params.w, rows.ids)).astype(DOUBLE).sum(1)
@@ -71,13 +71,12 @@ def prediction_graph(fitted: Fitted) -> Graph:
 
 
 def row_function(
-    function: Callable[..., Any], model: Model, params: Tree, rows: Entries, fields: np.ndarray
+    function: Callable[..., Any], fitted: Fitted, params: Tree, rows: Entries
 ) -> tuple[Value, tuple[Any, ...]]:
-    """(`function(params, x, fields)` of each row as a model's score is called, its shape).
-
-    Args:
-        fields: [features], the field of each one.
-    """
+    """(`function(params, x, fields)` of each row as the model's score is called, its shape)."""
+    model, fields = fitted.model, fitted.encoder.fields
+    if fitted.config.model.name not in BUILT_IN and not model.pool:
+        rows = rows.in_id_order()
     shared, tables = split(model.tables, params)
     leaves, structure = jax.tree.flatten(tables)
     shapes = []

@@ -72,7 +72,7 @@ def _queries(fitted: Fitted, columns: TableGraph, users: Value) -> tuple[Value, 
             return jnp.append(params.w0 + x @ params.w, x @ params.v)
         return jnp.append(0.0, Sides(model, finder.item_fields).query(params, x, fields))
 
-    both = row_function(query, model, fitted.params, rows, fitted.encoder.fields)[0]
+    both = row_function(query, fitted, fitted.params, rows)[0]
     stand_in = (users < 0).astype(FLOAT).expand_dims(1) * finder.average_user
     return both.slice(1, 0, 1), graph.op("Add", both.slice(1, 1), stand_in)
 
