@@ -21,6 +21,7 @@ from fmjax.io.table import Table
 from fmjax.rows import Rows, field_offsets
 
 Part = Number | Curve | Vector | Category
+MAX_PARTIAL_ENCODERS = 32  # that are kept, as a request would else make its own
 
 
 def in_id_order(parts: Iterable[Part]) -> list[Part]:
@@ -193,18 +194,34 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         self, columns: Collection[str], without: Part | None = None
     ) -> Callable[[Table], Encoded]:
         """Encodes only these columns, with their usual ids. A table then needs only their keys."""
-        wanted = set(columns)
+        key = frozenset(columns), id(without)
+        encode = self._partial_encoders.get(key) or self._partial_encoder(key[0], without)
+        if len(self._partial_encoders) < MAX_PARTIAL_ENCODERS:
+            self._partial_encoders[key] = encode
+        return encode
+
+    @cached_property
+    def _partial_encoders(self) -> dict[Any, Callable[[Table], Encoded]]:
+        return {}
+
+    def _partial_encoder(
+        self, wanted: frozenset[str], without: Part | None
+    ) -> Callable[[Table], Encoded]:
         chosen = np.array([p.column in wanted and p is not without for p in self.parts] + [False])
         parts = [part for part, is_chosen in zip(self.parts, chosen, strict=False) if is_chosen]
         sides = [side for side in self.sides if wanted.intersection(side.columns)]
         ids = np.flatnonzero(chosen[self.groups]).astype(np.int32)
         inner = TableEncoder(["(any)"], parts, {}, sides)
+        features, fields = (
+            self.features,
+            self.fields,
+        )  # a cycle through `self` would delay freeing it
 
         def encode(table: Table) -> Encoded:
             rows, unseen = inner.encode(
                 replace(table, positional=False) if table.positional else table
             )
-            usual = Rows(ids.take(rows.ids), rows.values, rows.starts, self.features, self.fields)
+            usual = Rows(ids.take(rows.ids), rows.values, rows.starts, features, fields)
             return Encoded(usual, unseen)
 
         return encode

@@ -1,6 +1,7 @@
 """What the estimators share."""
 
 import os
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -110,6 +111,12 @@ class BaseFM(BaseEstimator):
         state = dict(state)
         code = user_code.loads(state.pop("_code")) if "_code" in state else {}
         super().__setstate__(code | state)
+
+    @classmethod
+    @cache
+    def _get_param_names(cls) -> list[str]:
+        """scikit-learn inspects the long signature anew for each fit."""
+        return super()._get_param_names()
 
     @classmethod
     def _with_settings_of(cls, fitted: Fitted, model: Any, loss: Any) -> Self:

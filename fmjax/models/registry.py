@@ -1,9 +1,9 @@
 """The models that configs and estimators choose by name. A new one is one line here."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -63,7 +63,12 @@ def settings_of(name: str) -> list[str]:
             f"model.name must be one of {', '.join(MODELS)}, not {name!r}; "
             "fmjax.register and --plugin add others"
         )
-    return list(inspect.signature(MODELS[name]).parameters)
+    return list(_parameters(MODELS[name]))
+
+
+@lru_cache(maxsize=128)
+def _parameters(builder: Callable[..., Model]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(builder).parameters
 
 
 def build(config: ModelConfig, on_host: bool = False) -> Model:
@@ -100,7 +105,7 @@ def get_model(name: str, **options: Any) -> Model:
 
 def _typed_options(config: ModelConfig) -> dict[str, Any]:
     """The options of a built-in model, checked against the annotations of its parameters."""
-    parameters, typed = inspect.signature(MODELS[config.name]).parameters, {}
+    parameters, typed = _parameters(MODELS[config.name]), {}
     for key, value in (config.options or {}).items():
         if key in OWN_KEYS:
             raise InputError(f"model.options.{key}: set model.{key} instead")

@@ -199,7 +199,10 @@ class GibbsFit(_SweepFit):
 
     def measure(self, epoch: int, loss: float) -> dict[str, float]:
         draws, noise, cuts, traces, total = self._tally
-        now, kept = jax.device_get(self._chain), self._kept  # one transfer, and no small kernels
+        now, kept = self._chain, self._kept
+        now = (
+            jax.device_get(now) if self.executor == "xla" else now
+        )  # each operation would be a call
         chain, sweep = (epoch - 1) // self.sweeps, (epoch - 1) % self.sweeps + 1
         row: dict[str, float] = {"chain": chain} if self._chains > 1 else {}
         row |= {"epoch": sweep, "loss": loss}
