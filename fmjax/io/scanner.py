@@ -133,8 +133,9 @@ class _Scanner:
 
     def value(self, token: Int) -> Int:
         """The bits of an entry's float32."""
-        b, value = self.k.b, self.number()
-        self.fail(self.holds("uno", value, 0), BAD_VALUE, token)
+        b, is_negative, value = self.k.b, self.byte().equals(MINUS), self.number()
+        status = (is_negative & self.byte().equals(COLON)).choose(NEGATIVE_ID, BAD_VALUE)
+        self.fail(self.holds("uno", value, 0), status, token)
         largest = float(np.finfo(np.float32).max)
         self.fail(
             self.holds(">", value, largest) + self.holds("<", value, -largest), INFINITE, token
@@ -206,8 +207,10 @@ class _Scanner:
         with k.when(_any_of(self.byte(), *b"eE")):
             self.skip(1)
             below_one, start = self.sign(), self.at.get()
-            power = self.integer()
-            power = (self.at.get() - start > 9).choose(999, power.at_most(999))
+            with k.repeat(lambda: self.byte().equals(ZERO)):
+                self.skip(1)
+            significant, power = self.at.get(), self.integer()
+            power = (self.at.get() - significant > 9).choose(999, power.at_most(999))
             exponent.set(exponent.get() + power * below_one.choose(-1, 1))
             digits.set(digits.get() * (self.at.get() > start))
         small = exponent.get() < 0

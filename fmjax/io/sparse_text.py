@@ -97,7 +97,14 @@ def _assembled(file: DataFile, pieces: list[Piece], buckets: int | None, first: 
             if piece.fields is not None:
                 fields[piece.ids[::-1]] = piece.fields[::-1]
     pieces.clear()
-    rows = replace(Rows.from_ragged(ids, values, starts, features=features), fields=fields)
+    try:
+        rows = replace(Rows.from_ragged(ids, values, starts, features=features), fields=fields)
+    except InputError:  # each value was checked, so only the sum of a repeated id's can be wrong
+        totals = np.bincount(np.repeat(np.arange(len(lengths)), lengths), np.abs(values))  # type: ignore[arg-type]
+        place = _place(file, first + int(totals.argmax()))
+        raise InputError(
+            f"{place}: a repeated id's values add up to too much for float32"
+        ) from None
     label = Column("label", labels, None, lambda row: _place(file, first + row))
     return Sparse(rows, label, file.name, fixed_width=False, buckets=buckets)
 

@@ -18,6 +18,7 @@ from fmjax.config import Reading
 from fmjax.io import delimited, sources
 from fmjax.io.frames import to_frame
 from fmjax.io.layout import Expected
+from fmjax.io.sources import as_source
 from fmjax.io.writers import inert
 
 FRAME = clicks(300).drop(columns="rating")
@@ -263,3 +264,13 @@ def test_plain_ids_pass_through_and_formulas_are_escaped():
     plain = ["-Kx9a", "@bo_b", "-", "--x", "_a", "-1.5", "+7", "a=b"]
     risky = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =x", "\t1", "-cmd|' /C'!A0", "@a\n=1"]
     assert list(map(inert, plain + risky)) == plain + ["'" + text for text in risky]
+
+
+def test_sparse_text_with_a_padded_exponent_a_negative_id_or_an_overflowing_sum(tmp_path):
+    path = tmp_path / "rows.svm"
+    path.write_text("1 0:5e-0000000001 1:2e+0000000000001\n")
+    assert as_source(path).rows.flat_values.tolist() == [0.5, 20]
+    for line, cause in [("0 1:-2:1", "negative id"), ("0 1:3e38 1:3e38", "repeated id")]:
+        path.write_text(f"1 0:1 1:1\n1 0:1 1:1\n\n{line}\n")
+        with pytest.raises(fmjax.InputError, match=f"rows.svm:4: .*{cause}"):
+            as_source(path)
