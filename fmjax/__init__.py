@@ -8,7 +8,7 @@ from typing import Any
 
 from fmjax import forks as _forks  # noqa: F401  (it must see every fork)
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "errors": "InputError DivergenceError",

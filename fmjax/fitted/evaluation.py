@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fmjax.errors import InputError
-from fmjax.objectives import Task, add_offsets
 from fmjax.rows import Dataset
+from fmjax.tasks import Task, add_offsets
 
 BINS = 10
 SAMPLE = 2_000_000

@@ -13,8 +13,9 @@ from fmjax.errors import InputError
 from fmjax.fitted.histories import Histories
 from fmjax.fitted.record import Record
 from fmjax.links import sigmoid, softmax
-from fmjax.objectives import add_offsets, find_objective
+from fmjax.objectives import find_objective
 from fmjax.solvers.ranking import damped
+from fmjax.tasks import add_offsets
 
 
 class _Evidence(NamedTuple):

@@ -36,8 +36,9 @@ from fmjax.models.fm import FM
 from fmjax.models.forms import Params
 from fmjax.models.hofm import hofm
 from fmjax.models.interface import Model, Tree, stacked
-from fmjax.objectives import Objective, Task
+from fmjax.objectives import Objective
 from fmjax.rows import Dataset, Rows
+from fmjax.tasks import Task
 from fmjax.user_code import UserCode
 
 

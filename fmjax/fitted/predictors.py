@@ -13,7 +13,7 @@ from fmjax.executors.scoring import Scorer
 from fmjax.fitted.record import Record
 from fmjax.fitted.requests import Request
 from fmjax.models.interface import Model, Tree
-from fmjax.objectives import Task
+from fmjax.tasks import Task
 
 
 class Predictor:

@@ -12,8 +12,9 @@ import numpy as np
 
 from fmjax.config import Config
 from fmjax.errors import InputError
-from fmjax.objectives import DEFAULT_LOSS, OBJECTIVES, Task
+from fmjax.objectives import DEFAULT_LOSS, OBJECTIVES
 from fmjax.rows import Dataset
+from fmjax.tasks import Task
 
 
 def log_negative_rate(config: Config) -> float:

@@ -15,8 +15,8 @@ import numpy as np
 from fmjax.data.derived import Block, with_derived
 from fmjax.fitted.model import Fitted
 from fmjax.fitted.record import Blend, Member
-from fmjax.objectives import add_offsets
 from fmjax.rows import as_rows
+from fmjax.tasks import add_offsets
 from fmjax.training import deriving
 from fmjax.training.deriving import Forest
 from fmjax.training.driver import ModelLearner

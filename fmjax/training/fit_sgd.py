@@ -16,10 +16,10 @@ from fmjax.fitted.record import Progress
 from fmjax.machine import check_fits
 from fmjax.models import registry
 from fmjax.models.interface import Tree, bias_of, map_marked, shift_bias, split
-from fmjax.objectives import add_offsets
 from fmjax.rows import Dataset, Rows
 from fmjax.solvers.optimizers import ADAGRADS, OPTIMIZERS, configured_optimizer
 from fmjax.solvers.sgd import Sgd
+from fmjax.tasks import add_offsets
 from fmjax.training import l2_tuning, warm_start
 from fmjax.training.defaults import default_batch_size, default_optimizer
 from fmjax.training.downsampling import log_negative_rate

@@ -15,11 +15,12 @@ from fmjax.forks import check_jax_usable
 from fmjax.losses import Loss
 from fmjax.models.fm import FM
 from fmjax.models.interface import Model, Tree, float_type
-from fmjax.objectives import BUILT_IN, DEFAULT_LOSS, OBJECTIVES, Task, find_objective
+from fmjax.objectives import BUILT_IN, DEFAULT_LOSS, OBJECTIVES, find_objective
 from fmjax.rows import Dataset, Rows, checked_input
 from fmjax.solvers.adagrad import is_rowwise
 from fmjax.solvers.optimizers import named_optimizer
 from fmjax.solvers.sgd import Gradient, Sgd, State, Updates
+from fmjax.tasks import Task
 from fmjax.training.defaults import default_batch_size, default_optimizer
 from fmjax.training.epochs import Plan, TrainState, prefixed, run_epochs
 from fmjax.training.feeds import Batches, InMemory

@@ -27,8 +27,8 @@ from fmjax.fitted.record import Record, to_arrays, without_paths
 from fmjax.io.table import Sparse
 from fmjax.machine import check_fits
 from fmjax.models.interface import shift_bias
-from fmjax.objectives import Task
 from fmjax.rows import Dataset, entry_count
+from fmjax.tasks import Task
 from fmjax.training.downsampling import check_negative_rate, log_negative_rate, restored
 from fmjax.training.folds import FOLDS
 from fmjax.training.method import Method

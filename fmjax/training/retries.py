@@ -10,7 +10,7 @@ import numpy as np
 
 from fmjax.metrics import sign
 from fmjax.models.interface import split
-from fmjax.objectives import add_offsets
+from fmjax.tasks import add_offsets
 from fmjax.training import sparse_ids
 from fmjax.training.epochs import run_epochs
 
