@@ -77,6 +77,71 @@ def grid() -> Iterator[Case]:
             yield Case(feature, f"{interface}, {size}", ours, peer, options(rows))
 
 
+def models() -> Iterator[Case]:
+    """On twelve fields at rank 10, a shape that no code was tuned to."""
+    for rows, size in [(SMALL, "1,000"), (300_000, "300,000")]:
+        for name in ("afm", "nfm", "deepfm", "xdeepfm"):
+            options = work(rows, "twelve", model=name, rank=10)
+            yield Case(name, f"function, {size}", "epoch", "torchfm_epoch", options)
+        options = work(rows, "twelve", model="deepfm", rank=10)
+        yield Case("deepfm", f"scoring, {size}", "score_function", "torchfm_score", options)
+        yield Case("deepfm", f"estimator, {size}", "fit", "torchfm_fit", options)
+        yield Case("deepfm", f"command, {size}", "fit_command", "torchfm_command", options)
+
+
+def variants() -> Iterator[Case]:
+    """What no peer has, beside our own plain FM on the same rows."""
+    for rows, size in [(SMALL, "1,000"), (300_000, "300,000")]:
+        plain = work(rows, "twelve", rank=10)
+        for name in ("hofm", "fwfm", "fmfm", "dcnv2", "own pool", "own score"):
+            yield scaling(
+                f"{name}, function, {size}", "epoch", plain | {"model": name}, plain, "variants"
+            )
+        for interface, job in [
+            ("function", "epoch"),
+            ("estimator", "fit"),
+            ("command", "fit_command"),
+        ]:
+            loss = "focal" if interface != "function" else "poisson"
+            yield scaling(
+                f"{loss} loss, {interface}, {size}", job, plain | {"loss": loss}, plain, "variants"
+            )
+    yield scaling(
+        "weights, function, 300,000", "epoch", plain | {"weighted": True}, plain, "variants"
+    )
+    yield scaling(
+        "four classes, estimator, 300,000", "fit", plain | {"classes": 4}, plain, "variants"
+    )
+
+
+def tables() -> Iterator[Case]:
+    for rows, size in [(SMALL, "1,000"), (1_000_000, "1 M")]:
+        for name, suffix in [
+            ("Parquet", ".parquet"),
+            ("JSON lines", ".jsonl"),
+            ("CSV in gzip", ".csv.gz"),
+        ]:
+            yield Case(
+                "read",
+                f"{name}, {size}",
+                "read_table",
+                "pandas_read",
+                flights(rows) | {"suffix": suffix},
+            )
+    for rows, size in [(SMALL, "1,000"), (MEDIUM, "100,000")]:
+        for kind in ("text", "vectors"):
+            yield Case(
+                "encode",
+                f"{kind}, {size}",
+                "encode_column",
+                "sklearn_column",
+                {"kind": kind, "count": rows},
+            )
+        yield Case(
+            "metric", f"group AUC, {size}", "group_auc", "sklearn_group_auc", {"count": rows}
+        )
+
+
 def epoch(name: str, options: dict) -> Case:
     return Case("shapes", name, "epoch", "xlearn_epoch", options)
 
@@ -106,12 +171,25 @@ CASES = [
     Case("click log", "score", "score", "modern_fm_score", work()),
     Case("click log", "predict command", "predict_command", "xlearn_predict", work()),
     *grid(),
+    *tables(),
+    *models(),
     Case("file", "70 features", "save_and_load", "modern_fm_pickle", pairs(SMALL)),
     Case("file", "120,000 features", "save_and_load", "modern_fm_pickle", work(MEDIUM, "two")),
     Case("file", "1.17 M features", "save_and_load", "modern_fm_pickle", work(MEDIUM)),
     Case("serve", "ONNX, new process to first prediction", "onnx_start", "lightgbm_start", {}),
     Case("serve", "ONNX, one row", "onnx_rows", "lightgbm_rows", {"count": 1}),
     Case("serve", "ONNX, 500 rows", "onnx_rows", "lightgbm_rows", {"count": 500}),
+    *(
+        Case(
+            "serve",
+            f"ONNX, {name}, beside encoded rows",
+            "onnx_rows",
+            "lightgbm_rows",
+            {"count": n},
+            {"count": n, "encoded": True},
+        )
+        for name, n in [("one row", 1), ("500 rows", 500)]
+    ),
     Case("serve", "500 candidates from a dict", "candidates", "lightgbm_rows", {"count": 500}),
     *(
         Case("serve", name, "one_user", "implicit_one_user", options, peer_options)
@@ -131,7 +209,7 @@ CASES = [
     epoch("uniform ids, 100,000 rows", work(MEDIUM, "uniform")),
     epoch("200 fields, 100,000 rows", work(MEDIUM, "wide")),
     epoch("FFM, rank 4", work(model="ffm", rank=4)),
-    Case("shapes", "DeepFM, 100,000 rows", "epoch", "torch_deepfm", work(MEDIUM, model="deepfm")),
+    Case("shapes", "DeepFM, 100,000 rows", "epoch", "torchfm_epoch", work(MEDIUM, model="deepfm")),
     Case("shapes", "Adam, 100,000 rows", "fit", "modern_fm_fit", work(MEDIUM, optimizer="adam")),
     *(dense("shapes", features) for features in (20, 100, 1000)),
     Case("real data", "fmjax run flights", "flights_command", "ours:import_allowance", {}),
@@ -142,7 +220,7 @@ CASES = [
     real("rank, ML-100K ua", "rank", "implicit_rank", data="ua"),
     real("rank, ML-1M", "rank", "implicit_rank", data="ml-1m"),
     real("rank, ML-1M, softmax", "rank", "lightfm_rank", data="ml-1m", loss="softmax"),
-    scaling("third order", "epoch", work(model="hofm"), work()),
+    *variants(),
     scaling("ten times the features", "epoch", work(shape="vocabulary"), work()),
     *(
         scaling(f"{copies} M rows streamed, each million", "stream", work(copies=copies), work())
@@ -150,36 +228,21 @@ CASES = [
     ),
 ]
 
-NETWORKS = [("NFM", "nfm"), ("FwFM", "fwfm"), ("DeepFM", "deepfm")]
-
-# For release.py, which times each against an earlier release as well.
-RELEASE_CASES = [
-    Case("release", name, ours, peer, options)
-    for name, ours, peer, options in [
-        ("FM epoch", "epoch", "xlearn_epoch", work()),
-        ("FM epoch, plain Adagrad", "epoch", None, work(optimizer="adagrad")),
-        ("`fit`, one epoch", "fit", None, work()),
-        ("FFM epoch, rank 4", "epoch", "xlearn_epoch", work(model="ffm", rank=4)),
-        *(
-            (f"{title} {what}, 250,000 rows", job, None, work(250_000, model=name, hidden=[64]))
-            for what, job in [("epoch", "epoch"), ("scoring", "score_function")]
-            for title, name in NETWORKS
-        ),
-        ("command, 5 epochs", "fit_command", "xlearn_fit", work(epochs=5)),
-        ("epoch, rank 64", "epoch", "xlearn_epoch", work(rank=64)),
-        ("epoch, uniform ids, 100,000 rows", "epoch", "xlearn_epoch", work(MEDIUM, "uniform")),
-        ("epoch, 200 fields, 100,000 rows", "epoch", "xlearn_epoch", work(MEDIUM, "wide")),
-        ("epoch, ragged text, 100,000 rows", "epoch", "xlearn_epoch", sparse(MEDIUM)),
-        ("epoch, real values, 250,000 rows", "epoch", None, work(250_000, "valued")),
-        ("epoch, weights, 250,000 rows", "epoch", None, work(250_000, weighted=True)),
-        ("epoch, four classes, 100,000 rows", "multiclass_epoch", None, work(MEDIUM, classes=4)),
-        ("epoch, streamed, 2 × 250,000 rows", "stream", None, work(250_000, copies=2)),
-        ("empty cache: command, 1,000 rows", "first_command", None, fitting(SMALL)),
-        ("empty cache: `fit`, 2,000 flights", "first_fit", None, {}),
-        ("Gibbs `fit`, 1,000 rows", "gibbs", "myfm_fit", sampling(SMALL)),
-        ("ranker `fit`, 1,000 rows", "rank", "implicit_rank", pairs(SMALL)),
-    ]
-]
+# The rows that lead the page and make its chart, with a title for each.
+HEADLINES = {
+    "click log: an epoch": "An FM epoch on 1 M clicks",
+    "click log: to xLearn's best log loss": "Training to xLearn's best log loss",
+    "click log: command, 5 epochs": "The whole command, 5 epochs from text",
+    "click log: score": "Scoring 1 M clicks",
+    "shapes: FFM, rank 4": "An FFM epoch on 1 M clicks",
+    "shapes: DeepFM, 100,000 rows": "A DeepFM epoch on 100,000 clicks",
+    "real data: Gibbs, ML-1M, rank 32, 100 sweeps": "Gibbs sampling on ML-1M",
+    "real data: rank, ML-1M": "Ranking by ALS on ML-1M",
+    "top-k: estimator, 10 M": "Top-10 for 100,000 users",
+    "serve: one user's top-10, ALS": "Top-10 for one user",
+    "serve: ONNX, 500 rows": "500 raw rows through ONNX",
+    "train: command, 1,000": "The whole command on 1,000 rows",
+}
 
 # For an accelerator. PyTorch uses it too.
 DEVICE_CASES = [
@@ -188,7 +251,7 @@ DEVICE_CASES = [
         for n in (1024, 8192)
     ),
     Case("device", "2 fields, 10 M rows", "epoch", "torch_fm", sparse(LARGE, batch_size=4096)),
-    Case("device", "DeepFM", "epoch", "torch_deepfm", work(model="deepfm")),
+    Case("device", "DeepFM", "epoch", "torchfm_epoch", work(model="deepfm")),
     dense("device", 1000),
     scaling("ten times the features", "epoch", work(shape="vocabulary"), work(), "device"),
     *(

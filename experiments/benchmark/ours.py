@@ -7,8 +7,8 @@ from collections.abc import Callable
 from itertools import cycle, product
 
 import numpy as np
-from timing import log_loss, peak_gb, process, serve, timed, timed_process
-from workloads import Workload, dense_rows, quality, real
+from timing import log_loss, serve, timed, timed_process
+from workloads import Workload, column_of, dense_rows, grouped_scores, quality, real
 
 import fmjax
 
@@ -23,6 +23,26 @@ def _rows(work: Workload) -> tuple:
     return rows[:n], arrays["y"][:n], rows[n:], arrays["y"][n:]
 
 
+def _own_model(name: str) -> "fmjax.Model":
+    """A researcher's variant of the FM, written as a pool or as a score."""
+    import jax
+    import jax.numpy as jnp
+
+    def init(key, features, fields, rank):
+        return {"w0": jnp.zeros(()), "v": 0.01 * jax.random.normal(key, (features, rank))}
+
+    def score(params, x, fields):
+        return params["w0"] + jnp.tanh(fmjax.interaction(params["v"], x)).sum()
+
+    def head(shared, sums):
+        return shared["w0"] + jnp.tanh((sums[0] ** 2 - sums[1]) / 2).sum()
+
+    pool = fmjax.Pool(lambda row: (row["v"], row["v"] ** 2), head)
+    return (
+        fmjax.make_model(init, score) if name == "own score" else fmjax.make_model(init, pool=pool)
+    )
+
+
 def _train(
     x: fmjax.Rows,
     y: np.ndarray,
@@ -35,9 +55,10 @@ def _train(
     import jax
     import optax
 
-    built = fmjax.get_model(model, hidden=hidden)
+    built = _own_model(model) if model.startswith("own") else fmjax.get_model(model, hidden=hidden)
     transformation = optimizer and (getattr(fmjax, optimizer, None) or optax.adagrad)(0.03)
     options = {"optimizer": transformation, "l2": 100.0, "task": "binary", "model": built} | options
+    options["task"] = "regression" if options.get("loss") == "poisson" else "binary"
     return fmjax.train(
         built.init(jax.random.key(0), x.features, x.ids.shape[-1], rank), x, y, **options
     )
@@ -53,34 +74,8 @@ def _epochs(train: Callable) -> dict:
 def epoch(work: Workload, weighted: bool = False, **options: object) -> dict:
     x, y, *_ = _rows(work)
     options["weight"] = np.random.default_rng(0).uniform(0.5, 2, len(y)) if weighted else None
-    epochs = 2 if options.get("model") else 6 if work.rows > 10**5 else 12
+    epochs = 3 if options.get("model") and work.rows >= 10**6 else 6 if work.rows > 10**5 else 12
     return _epochs(lambda: _train(x, y, epochs=epochs, **options))
-
-
-def multiclass_epoch(work: Workload, classes: int) -> dict:
-    x, y, *_ = work.matrices()
-    labels = (y + np.random.default_rng(0).integers(classes - 1, size=len(y))).astype(int)
-    model = fmjax.FMClassifier(epochs=4, early_stopping=False).fit(x, labels)
-    return {"seconds": np.median([epoch["seconds"] for epoch in model.history_[1:]])}
-
-
-def first_command(work: Workload, epochs: int) -> dict:
-    found = fit_command(work, epochs)
-    return found | {"seconds": found["cold"]}
-
-
-def first_fit() -> dict:
-    """In a process of its own, with an empty cache; imports are not counted."""
-    code = """
-import time, fmjax
-rows, model = fmjax.load_dataset()[:2000], fmjax.FMClassifier()
-began = time.perf_counter()
-model.fit(rows.drop(columns="late"), rows.late)
-print(time.perf_counter() - began)"""
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["FMJAX_CACHE"] = os.environ["NUMBA_CACHE_DIR"] = folder
-        output = process(code)
-    return {"seconds": float(output.split()[0]), "peak_gb": peak_gb(output)}
 
 
 def converge(work: Workload) -> dict:
@@ -115,8 +110,10 @@ def _model_command(name: str, estimator: object, *arguments: object) -> dict:
         return _command(name, folder + "/model", *arguments, output="-o")
 
 
-def fit_command(work: Workload, epochs: int) -> dict:
-    return _command("fit", work.text(), f"epochs={epochs}", "early_stopping=false")
+def fit_command(work: Workload, epochs: int = 1, **options: object) -> dict:
+    keys = [f"{'name' if key == 'model' else key}={value}" for key, value in options.items()]
+    keys += ["hidden=16,16"] * ("model" in options)
+    return _command("fit", work.text(), f"epochs={epochs}", "early_stopping=false", *keys)
 
 
 def flights_command() -> dict:
@@ -132,10 +129,14 @@ def on_host(job: str, **options: object) -> dict:
     return globals()[job](executor="fused", **options)
 
 
-def fit(work: Workload, epochs: int = 1, **options: object) -> dict:
+def fit(work: Workload, epochs: int = 1, classes: int = 2, **options: object) -> dict:
     x, y, x_test, y_test = work.matrices()
+    options |= {"hidden": (16, 16)} if "model" in options else {}
     model = fmjax.FMClassifier(epochs=epochs, early_stopping=False, **options)
+    y = y + np.random.default_rng(0).integers(classes - 1, size=len(y))
     found = timed(lambda: model.fit(x, y))
+    if classes > 2:
+        return found
     return found | {"log_loss": log_loss(model.predict_proba(x_test)[:, 1], y_test)}
 
 
@@ -149,10 +150,10 @@ def _reloaded(estimator: object) -> "fmjax.Fitted":
         return fmjax.load(folder + "/model")
 
 
-def score_function(work: Workload, model: str = "fm", hidden: tuple[int, ...] = (64,)) -> dict:
+def score_function(work: Workload, model: str = "fm", rank: int = 16) -> dict:
     x, y, *_ = _rows(work)
-    params = _train(x[:10_000], y[:10_000], model=model, hidden=hidden, epochs=1).params
-    scorer = fmjax.Scorer(params, model=fmjax.get_model(model, hidden=hidden))
+    params = _train(x[:10_000], y[:10_000], rank, model, epochs=1).params
+    scorer = fmjax.Scorer(params, model=fmjax.get_model(model, hidden=(16, 16)))
     return timed(lambda: scorer(x))
 
 
@@ -336,12 +337,23 @@ def encode(work: Workload) -> dict:
     return timed(lambda: model.model_.encode(x))
 
 
-def read_table(work: Workload) -> dict:
+def encode_column(kind: str, count: int) -> dict:
+    frame = column_of(kind, count)
+    model = fmjax.FMRegressor(epochs=1, early_stopping=False, **{kind: ["cell"]})
+    fitted = model.fit(frame[:5000], np.arange(len(frame[:5000]))).model_
+    return timed(lambda: fitted.encode(frame))
+
+
+def group_auc(count: int) -> dict:
+    scores, y, groups = grouped_scores(count)
+    return timed(lambda: fmjax.metrics.group_auc(scores, y, groups))
+
+
+def read_table(work: Workload, suffix: str = ".csv") -> dict:
     from fmjax.io.sources import as_source
 
-    return timed(
-        lambda: [table[name] for table in [as_source(work.text())] for name in table.names]
-    )
+    path = work.table_file(suffix)
+    return timed(lambda: [table[name] for table in [as_source(path)] for name in table.names])
 
 
 def save_and_load(work: Workload) -> dict:

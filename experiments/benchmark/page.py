@@ -9,7 +9,12 @@ PEERS |= {
     "sklearn": "scikit-learn",
     "torch_deepfm": "torchfm",
 }
-OURS = {"ours:epoch": "our click log", "ours:stream": "1 M in memory"}
+OURS = {
+    "ours:epoch": "our plain FM",
+    "ours:fit": "our plain FM",
+    "ours:fit_command": "our plain FM",
+    "ours:stream": "1 M in memory",
+}
 OURS |= {"ours:import_allowance": "1.5 × import + 2 s", "ours:on_host": "our CPU kernels"}
 HEAD = (
     "| Case | fmjax | First call | Against | Its time | Ratio | Peak GB | Quality |\n"
@@ -27,7 +32,7 @@ def peer_name(job: str) -> str:
     return OURS.get(job) or PEERS.get(job) or PEERS.get(job.split("_")[0], job.split("_")[0])
 
 
-def row(found: dict) -> str:
+def row(found: dict, title: str = "") -> str:
     """Where a cell has two figures, ours is the first."""
     ours, peer, job = found["ours"], found.get("peer", {}), found["peer_job"] or ""
 
@@ -41,7 +46,7 @@ def row(found: dict) -> str:
         else [""] * 3
     )
     cells = [
-        f"{found['group']}: {found['name']}",
+        title or f"{found['group']}: {found['name']}",
         duration(ours["seconds"]),
         duration(ours["cold"]) if "cold" in ours else "",
         *against,
@@ -51,21 +56,39 @@ def row(found: dict) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def write_page(found: list[dict], stem: Path) -> None:
-    """The table as `stem.md`, and the chart as `stem.png`."""
+def write_page(found: list[dict], stem: Path, headlines: dict[str, str]) -> None:
+    """`stem.md` gets a table of the headline cases and one of the rest, and `stem.png` a chart."""
+    by_key = {f"{case['group']}: {case['name']}": case for case in found}
+    leading = {title: by_key.pop(key) for key, title in headlines.items() if key in by_key}
+    tables = (
+        [HEAD, *(row(case, title) for title, case in each.items()), ""]
+        for each in (leading, by_key)
+    )
+    stem.with_suffix(".md").write_text("\n".join(line for table in tables for line in table))
+    ratios = {
+        f"{title} ({peer_name(case['peer_job'])})": case["peer"]["seconds"]
+        / case["ours"]["seconds"]
+        for title, case in leading.items()
+        if "peer" in case
+    }
+    if ratios:
+        _chart(ratios).savefig(stem.with_suffix(".png"), dpi=100)
+
+
+def _chart(ratios: dict[str, float]):
     from matplotlib.figure import Figure
 
-    stem.with_suffix(".md").write_text("\n".join([HEAD, *map(row, found), ""]))
-    ratios = {
-        f"{f['group']}: {f['name']}": f["peer"]["seconds"] / f["ours"]["seconds"]
-        for f in found
-        if "peer" in f and f["peer_job"] not in OURS
-    }
-    figure = Figure((8, 1 + 0.19 * len(ratios)), layout="constrained")
+    ratios = dict(sorted(ratios.items(), key=lambda pair: -pair[1]))
+    figure = Figure((8, 0.8 + 0.27 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     colours = ["#1f6fb2" if ratio >= 2 else "#d9661f" for ratio in ratios.values()]
     axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
-    axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(ratios), -1))
-    axes.set_xticks([0.5, 1, 2, 4, 8, 16], ["½", 1, 2, 4, 8, 16])
-    axes.grid(axis="x")
-    figure.savefig(stem.with_suffix(".png"), dpi=80)
+    for place, ratio in enumerate(ratios.values()):
+        axes.text(max(ratio, 1) * 1.05, place, f"{ratio:.1f}×", va="center")
+    axes.set(xscale="log", xlabel="speed relative to the peer", ylim=(len(ratios) - 0.4, -0.6))
+    axes.set_xticks([0.5, 1, 2, 4, 8, 16, 32], ["½", 1, 2, 4, 8, 16, 32])
+    axes.set_xticks([], minor=True)
+    axes.set_xlim(min(0.5, *ratios.values()), 1.7 * max(ratios.values()))
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from timing import log_loss, peak_gb, process, serve, timed, timed_process
-from workloads import Workload, dense_rows, quality, real
+from workloads import Workload, column_of, dense_rows, grouped_scores, quality, real
 
 CORES = len(os.sched_getaffinity(0))
 XLEARN = """
@@ -150,18 +150,18 @@ def _torch() -> tuple:
     return torch, "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def _torch_epoch(rows: int, batch_size: int, loss_of: Callable, optimizer: object) -> float:
+def _torch_pass(rows: int, batch_size: int, loss_of: Callable, optimizer: object) -> None:
     torch, device = _torch()
+    for at in torch.randperm(rows, device=device).split(batch_size):
+        optimizer.zero_grad()
+        loss = loss_of(at)
+        loss.backward()
+        optimizer.step()
+    loss.item()  # waits for the device
 
-    def epoch() -> None:
-        for at in torch.randperm(rows, device=device).split(batch_size):
-            optimizer.zero_grad()
-            loss = loss_of(at)
-            loss.backward()
-            optimizer.step()
-        loss.item()  # waits for the device
 
-    return timed(epoch, 1)["seconds"]
+def _torch_epoch(*arguments: object) -> float:
+    return timed(lambda: _torch_pass(*arguments), 1)["seconds"]
 
 
 def torch_dense(rows: int, features: int, batch_size: int) -> dict:
@@ -200,22 +200,71 @@ def torch_fm(work: Workload, batch_size: int) -> dict:
     return {"seconds": min(map(seconds, (True, False))) * work.rows / rows}
 
 
-def torch_deepfm(work: Workload, **_: object) -> dict:
-    """An epoch, from 20 batches: with its Adam, a whole one takes minutes on a CPU."""
-    from torchfm.model.dfm import DeepFactorizationMachineModel
+def _torchfm(work: Workload, model: str, rank: int) -> tuple:
+    """(the network, in our sizes; the ids, local to each field; the targets)."""
+    from torchfm.model import afm, dfm, nfm, xdfm
 
     torch, device = _torch()
-    arrays, rows = work.arrays(), 20 * 1024
-    dims, y = arrays["dims"], torch.from_numpy(arrays["y"][:rows]).to(device)
-    ids = torch.from_numpy(arrays["ids"][:rows] - (np.cumsum(dims) - dims)).to(device)
+    arrays = work.arrays()
+    dims, y = arrays["dims"], torch.from_numpy(arrays["y"][: work.rows]).to(device)
+    ids = torch.from_numpy(arrays["ids"][: work.rows] - (np.cumsum(dims) - dims)).to(device)
     np.long = np.int64  # torchfm predates its removal
-    model = DeepFactorizationMachineModel(dims, 16, (16, 16), 0.0).to(device)
+    network = {
+        "afm": lambda: afm.AttentionalFactorizationMachineModel(dims, rank, 16, (0.0, 0.0)),
+        "nfm": lambda: nfm.NeuralFactorizationMachineModel(dims, rank, (16, 16), (0.0, 0.0)),
+        "deepfm": lambda: dfm.DeepFactorizationMachineModel(dims, rank, (16, 16), 0.0),
+        "xdeepfm": lambda: xdfm.ExtremeDeepFactorizationMachineModel(
+            dims, rank, (16, 16), 0.0, (16, 16), False
+        ),
+    }
+    return network[model]().to(device), ids, y
+
+
+def _torchfm_step(network, ids, y) -> tuple:
+    """(the loss of some rows, the optimiser)."""
+    torch, _ = _torch()
 
     def loss_of(at):
-        return torch.nn.functional.binary_cross_entropy(model(ids[at]), y[at])
+        return torch.nn.functional.binary_cross_entropy(network(ids[at]), y[at])
 
-    optimizer = torch.optim.Adam(model.parameters(), 0.001)
-    return {"seconds": _torch_epoch(rows, 1024, loss_of, optimizer) * work.rows / rows}
+    return loss_of, torch.optim.Adam(network.parameters(), 0.001)
+
+
+def torchfm_epoch(work: Workload, model: str, rank: int = 16) -> dict:
+    """From 20 batches at most: with its dense Adam, a whole epoch may take minutes on a CPU."""
+    rows, step = min(20 * 1024, work.rows), _torchfm_step(*_torchfm(work, model, rank))
+    return {"seconds": _torch_epoch(rows, _batch_size(work), *step) * work.rows / rows}
+
+
+def torchfm_fit(work: Workload, model: str, rank: int) -> dict:
+    def fit() -> None:
+        _torch_pass(work.rows, _batch_size(work), *_torchfm_step(*_torchfm(work, model, rank)))
+
+    return timed(fit)
+
+
+def torchfm_command(work: Workload, model: str, rank: int) -> dict:
+    """It is given arrays, as it has no reader for the text that we parse."""
+    code = f"""
+import sys; sys.path.append({str(Path(__file__).parent)!r})
+import torch, peers
+work = peers.Workload({str(work.stem.parent)!r}, {work.shape!r}, {work.rows})
+network, ids, y = peers._torchfm(work, {model!r}, {rank})
+peers._torch_pass(work.rows, peers._batch_size(work), *peers._torchfm_step(network, ids, y))
+torch.save(network.state_dict(), {f"{work.stem}.model"!r})"""
+    return timed_process(code)
+
+
+def torchfm_score(work: Workload, model: str, rank: int) -> dict:
+    torch, _ = _torch()
+    network, ids, _ = _torchfm(work, model, rank)
+    with torch.inference_mode():
+        return timed(lambda: [network.eval()(part) for part in ids.split(4096)])
+
+
+def _batch_size(work: Workload) -> int:
+    """Our default."""
+    return 16 if work.rows <= 2000 else 1024
 
 
 def myfm_fit(work: Workload, rank: int, sweeps: int) -> dict:
@@ -364,10 +413,10 @@ def _codes(frame) -> np.ndarray:
     return np.column_stack([frame[n] if n == "hour" else frame[n].cat.codes for n in frame]) * 1.0
 
 
-def lightgbm_rows(count: int) -> dict:
-    """From a matrix of codes, its quickest input. Turning values into codes is not counted."""
+def lightgbm_rows(count: int, encoded: bool = False) -> dict:
+    """From a frame of categories; or from a matrix of their codes, which is its quickest input."""
     booster, test, y = _lightgbm()
-    request = _codes(test[:count])
+    request = _codes(test[:count]) if encoded else test[:count]
     return timed(lambda: booster.predict(request)) | quality(booster.predict(test), y)
 
 
@@ -388,10 +437,37 @@ def sklearn_encode(work: Workload) -> dict:
     return timed(lambda: encoder.transform(x))
 
 
-def pandas_read(work: Workload) -> dict:
+def sklearn_column(kind: str, count: int) -> dict:
+    from sklearn.feature_extraction.text import CountVectorizer
+    from sklearn.preprocessing import StandardScaler
+
+    cells = column_of(kind, count).cell
+    if kind == "text":
+        words = CountVectorizer(binary=True, min_df=2).fit(cells[:5000])
+        return timed(lambda: words.transform(cells))
+    scaler = StandardScaler().fit(np.stack(cells[:5000]))
+    return timed(lambda: scaler.transform(np.stack(cells)))
+
+
+def sklearn_group_auc(count: int) -> dict:
+    import pandas as pd
+    from sklearn.metrics import roc_auc_score
+
+    frame = pd.DataFrame(dict(zip(["score", "y", "group"], grouped_scores(count), strict=True)))
+    return timed(lambda: [roc_auc_score(g.y, g.score) * len(g) for _, g in frame.groupby("group")])
+
+
+def pandas_read(work: Workload, suffix: str = ".csv") -> dict:
     import pandas as pd
 
-    return timed(lambda: pd.read_csv(work.text(), dtype="category"))
+    path = work.table_file(suffix)
+    if suffix == ".jsonl":
+        return timed(lambda: pd.read_json(path, lines=True, engine="pyarrow"))
+    return timed(
+        lambda: (
+            pd.read_parquet(path) if suffix == ".parquet" else pd.read_csv(path, dtype="category")
+        )
+    )
 
 
 def modern_fm_pickle(work: Workload) -> dict:

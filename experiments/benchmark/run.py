@@ -15,7 +15,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from cases import CASES, DEVICE_CASES, Case
+from cases import CASES, DEVICE_CASES, HEADLINES, Case
 from page import HEAD, row, write_page
 from workloads import Workload
 
@@ -36,6 +36,8 @@ def prepared(case: Case, options: dict, folder: Path) -> str:
         work.make()
         if re.search("xlearn|command|stream|read", f"{case.ours} {case.peer}"):
             work.text("train", options.get("model") == "ffm")
+        if "suffix" in options:
+            work.table_file(options["suffix"])
     return json.dumps(options | {"folder": str(folder)})
 
 
@@ -91,5 +93,7 @@ if __name__ == "__main__":
                 results.pop(case.key, None)
                 failed.append(case.key)
             saved.write_text(json.dumps(results, indent=1))
-    write_page([results[case.key] for case in cases if case.key in results], args.folder / name)
+    write_page(
+        [results[case.key] for case in cases if case.key in results], args.folder / name, HEADLINES
+    )
     sys.exit(f"these cases failed: {'; '.join(failed)}" if failed else 0)

@@ -18,6 +18,7 @@ SHAPES = {  # field sizes, Zipf exponent
     "vocabulary": (10 * CLICK_FIELDS, 1.1),
     "uniform": (CLICK_FIELDS, 0.0),
     "two": (np.array([100_000, 20_000]), 0.8),
+    "twelve": (np.array([3, 7, 24, 31, 90, 250, 900, 2500, 7000, 11_000, 30_000, 45_000]), 0.9),
     "wide": (np.full(200, 1000), 1.1),
     "text": (np.array([200_000]), 1.05),
     "pairs": (np.array([100_000, 25_000]), 0.8),  # users and items; fewer where the rows are few
@@ -88,7 +89,7 @@ class Workload:
     def text(self, split: str = "train", fields: bool = False) -> str:
         """The path of the rows as libsvm text, or libffm with `fields`; or of a table as CSV."""
         if self.shape in ("flights", "pairs"):
-            return self._csv()
+            return self.table_file()
         path = Path(f"{self.stem}-{split}.{'ffm' if fields else 'svm'}")
         if not path.exists():
             x, y = self.matrices()[2 * (split == "test") :][:2]
@@ -108,10 +109,16 @@ class Workload:
             path.with_suffix(".partial").rename(path)
         return str(path)
 
-    def _csv(self) -> str:
-        path, partial = self.stem.with_suffix(".csv"), self.stem.with_suffix(".partial")
+    def table_file(self, suffix: str = ".csv") -> str:
+        path = Path(f"{self.stem}{suffix}")
         if not path.exists():
-            self.table().to_csv(partial, index=False)
+            frame, partial = self.table(), path.with_name(f"partial{suffix}")
+            if suffix == ".parquet":
+                frame.to_parquet(partial, index=False)
+            elif suffix == ".jsonl":
+                frame.astype({"date": str}).to_json(partial, orient="records", lines=True)
+            else:
+                frame.to_csv(partial, index=False)
             partial.rename(path)
         return str(path)
 
@@ -126,6 +133,24 @@ def _matrix(arrays: dict[str, np.ndarray]) -> csr_array:
 def dense_rows(rows: int, features: int) -> tuple[np.ndarray, np.ndarray]:
     x = np.random.default_rng(0).standard_normal((rows, features), "f4")
     return x, x[:, 0] * x[:, 1] + x[:, 2]
+
+
+def column_of(kind: str, rows: int):
+    """A frame whose column `cell` holds sentences of 12 words, or vectors of 48 numbers."""
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    if kind == "vectors":
+        return pd.DataFrame({"cell": list(rng.standard_normal((rows, 48), "f4"))})
+    words = np.array([f"word{i}" for i in range(20_000)], object)[
+        rng.zipf(1.2, (rows, 12)) % 20_000
+    ]
+    return pd.DataFrame({"cell": [" ".join(row).capitalize() + "." for row in words]})
+
+
+def grouped_scores(rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    return rng.normal(size=rows), rng.integers(0, 2, rows), rng.integers(0, rows // 100, rows)
 
 
 def real(name: str) -> tuple:

@@ -13,6 +13,7 @@ from fmjax.errors import InputError
 from fmjax.fitted.item_lists import Lists
 from fmjax.fitted.recommend import Recommender
 from fmjax.io.table import Table
+from fmjax.tasks import call_metric
 
 
 def ranking_metric_names(config: Config) -> list[str]:
@@ -131,7 +132,7 @@ def _own_metrics(config: Config) -> dict[str, Callable[..., float]]:
     settings = config.train
     named = (name.partition("@")[0] for name in (*(settings.metrics or ()), settings.monitor or ""))
     return {
-        name: partial(objectives.call_metric, name, settings.metric_options or {})
+        name: partial(call_metric, name, settings.metric_options or {})
         for name in named
         if name in objectives.METRICS
     }
