@@ -17,9 +17,18 @@ from fmjax.io.streams import compression, open_bytes
 from fmjax.io.table import Column, Place, Table, row_number
 
 
-def from_arrow(table: Any, source: str = "the data", place: Place = row_number) -> Table:
-    """From an Arrow table or record batch, less the unnamed index that pandas adds."""
-    fields = [(i, f) for i, f in enumerate(table.schema) if not f.name.startswith("__index_level_")]
+def from_arrow(
+    table: Any, source: str = "the data", place: Place = row_number, schema: Any = None
+) -> Table:
+    """From an Arrow table or record batch, less the unnamed index that pandas adds.
+
+    `schema` is the file's own, if the table was read with other types.
+    """
+    fields = [
+        (i, f)
+        for i, f in enumerate(schema or table.schema)
+        if not f.name.startswith("__index_level_")
+    ]
     described = (table.schema.pandas_metadata or {}).get("columns", ())
     categorical = {c.get("field_name") for c in described if c.get("pandas_type") == "categorical"}
 
@@ -52,11 +61,15 @@ def read_parquet(file: DataFile, cells: int | None) -> Iterator[Table]:
 
     def batches(source: Any) -> Iterable[Any]:
         opened = parquet.ParquetFile(source, pre_buffer=False, buffer_size=2**20)
-        if not (cells and opened.metadata.num_rows):
-            return [opened.read()]
         schema = opened.schema_arrow
+        if not (cells and opened.metadata.num_rows):  # text stays as coded as the file has it
+            texts = [
+                field.name for field in schema if field.type in (pa.string(), pa.large_string())
+            ]
+            coded = parquet.ParquetFile(source, metadata=opened.metadata, read_dictionary=texts)
+            return [(coded.read(), schema)]
         parts = opened.iter_batches(max(cells // max(len(schema), 1), 1))
-        return (part.replace_schema_metadata(schema.metadata) for part in parts)
+        return ((part.replace_schema_metadata(schema.metadata), schema) for part in parts)
 
     return _read(file, "Parquet", batches)
 
@@ -70,7 +83,7 @@ def read_feather(file: DataFile, cells: int | None) -> Iterator[Table]:
         opened = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
         stored = map(opened.get_batch, range(opened.num_record_batches)) if is_file else opened
         for group in grouped(stored, cells):
-            yield pa.Table.from_batches(group, opened.schema)
+            yield pa.Table.from_batches(group, opened.schema), opened.schema
 
     return _read(file, "Feather", batches)
 
@@ -93,8 +106,8 @@ def _read(file: DataFile, format_name: str, batches: Any) -> Iterator[Table]:
             packed = compression(file)
             with pa.BufferReader(stream.read()) if packed else pa.OSFile(str(file.path)) as source:
                 first = 0
-                for batch in batches(source):
-                    yield from_arrow(batch, file.name, partial(_row_of, file.name, first))
+                for batch, schema in batches(source):
+                    yield from_arrow(batch, file.name, partial(_row_of, file.name, first), schema)
                     first += batch.num_rows
     except (pa.ArrowException, OSError, TypeError) as error:  # pandas' types raise the last
         cause = str(error).splitlines()[0]

@@ -1,8 +1,10 @@
 """Whatever a parser is given, it returns a result or an `InputError`. `make fuzz` tries more."""
 
 import contextlib
+import json
 import tomllib
 from datetime import date
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,8 +18,10 @@ from fmjax.data.groups import read_groups
 from fmjax.data.number_formats import read_own_numbers
 from fmjax.data.schema import infer_encoder
 from fmjax.experiment.settings import load_config, parse_overrides, to_toml
+from fmjax.io import json_lines
 from fmjax.io.cells import token, tokens
 from fmjax.io.layout import Expected
+from fmjax.io.locations import DataFile
 from fmjax.io.sources import read
 from fmjax.io.table import Column, Table
 
@@ -125,3 +129,34 @@ def test_any_override_is_taken_or_refused(text):
 )
 def test_tokens_of_many_are_the_token_of_each(values):
     assert tokens(values) == list(map(token, values))
+
+
+_JSON_VALUES = [
+    st.sampled_from(["a", " b ", "", "2024-01-01T00:00+02:00", "é\U0001f600", "\ud800"]),
+    st.integers(-(2**65), 2**65) | st.integers(0, 9),
+    st.floats() | st.integers(0, 2**60),
+    st.booleans(),
+]
+
+
+@given(st.data())
+def test_json_lines_through_arrow_equal_those_read_row_by_row(data):
+    kinds = data.draw(st.lists(st.sampled_from(_JSON_VALUES), min_size=1, max_size=3))
+    row = st.fixed_dictionaries({}, optional={str(i): k | st.none() for i, k in enumerate(kinds)})
+    odd = st.sampled_from(
+        ["", "null", "[1]", '{"0": [1]}', '{"0": 1, "0": 2}', '{"9": 1}', "{", "7"]
+    )
+    head, rest = (
+        data.draw(st.lists(row, min_size=1)),
+        data.draw(st.lists(row.map(json.dumps) | odd, max_size=3)),
+    )
+    first = "".join(f"{json.dumps(each)}\n" for each in head)
+    block = first + "\n".join(rest)
+    with mock.patch.object(json_lines, "HEAD", len(first)):
+        table = json_lines._typed(block)
+    if table is not None:
+        slow = json_lines._row_by_row(DataFile.at(__file__), block, 0)
+        assert (table.names, len(table)) == (slow.names, len(slow))
+        for name in table.names:
+            found, expected = (t[name].levels() for t in (table, slow))
+            assert found[0][found[1]].tolist() == expected[0][expected[1]].tolist()
