@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import unicodedata
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from datetime import date
 from functools import cached_property
-from itertools import chain
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -154,10 +154,11 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
         """(the rows' local ids end to end, the number in each row, rows with an unseen member)."""
         column = self._tokens(table[self.column])
         cells = len(column.values)
-        listed = list(chain.from_iterable(column.values))
-        distinct = list(dict.fromkeys(listed))
-        id_of = dict(zip(distinct, self.ids(distinct).tolist(), strict=True))
-        ids = np.fromiter(map(id_of.__getitem__, listed), np.int64, len(listed))
+        distinct = defaultdict[str, int](itertools.count().__next__)  # numbers each new member
+        codes = np.fromiter(
+            map(distinct.__getitem__, itertools.chain.from_iterable(column.values)), np.intp
+        )
+        ids = self.ids(list(distinct)).astype(np.int64).take(codes)
         owners = np.repeat(np.arange(cells), np.fromiter(map(len, column.values), np.int64, cells))
         unseen = np.bincount(owners[ids < 0], minlength=cells) > 0
         kept = (ids >= 0) | self.rare

@@ -12,6 +12,7 @@ _LISTED = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]*))\s*(?:,|$)""")
 # are the combining marks of Latin, Indic and Thai scripts.
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_IDEOGRAPHS}]|(?:[^\W{_IDEOGRAPHS}]|[\u0300-\u036f\u0900-\u0e4e])+")
+_ASCII_WORDS = re.sub(rb"\W", b" ", bytes(range(256)).lower())
 
 
 def is_bracketed(text: str, rules: int) -> bool:
@@ -32,11 +33,13 @@ def members(value: Any, delimiter: str, rules: int) -> list[str]:
 
 def words(value: Any) -> list[str]:
     """The distinct words of free text, without letter case or punctuation."""
-    text = " ".join(tokens(list(value))) if isinstance(value, LISTS) else token(value)
+    if not (type(value) is str and value.isascii() and " " in (text := value.strip())):
+        text = " ".join(tokens(list(value))) if isinstance(value, LISTS) else token(value)
     if text in READ_AS_NAN:
         return []
-    pattern = re.compile(r"\w+") if text.isascii() else _WORD
-    return list(dict.fromkeys(pattern.findall(text.casefold())))
+    if text.isascii():  # a table of bytes is several times as fast as the pattern
+        return [*dict.fromkeys(text.encode().translate(_ASCII_WORDS).decode().split())]
+    return list(dict.fromkeys(_WORD.findall(text.casefold())))
 
 
 def _listed(inside: str, rules: int) -> list[str]:

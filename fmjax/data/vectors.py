@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from fmjax.data.numbers import CLIP
+from fmjax.data.numbers import CELLS, CLIP
 from fmjax.io.cells import LISTS, is_missing
 from fmjax.io.table import Column
 
@@ -49,12 +49,18 @@ class Vector(msgspec.Struct, tag="vector", dict=True, eq=False):
         """Write the values into `out`, which is [rows, size]."""
         centre, scale, bound = self._arrays
         vectors = read_vectors(column, len(centre))
-        unknown = np.isnan(vectors)
-        scaled = np.clip((vectors - centre) / scale, -bound, bound).astype(np.float32, copy=False)
-        scaled[unknown] = 0
-        out[:, : len(centre)] = column.spread(scaled)
-        if self.missing:
-            out[:, -1] = column.spread(unknown.all(1))
+        own = out if column.codes is None else np.empty((len(vectors), self.size), np.float32)
+        step = max(CELLS // len(centre), 1)
+        for first in range(0, len(vectors), step):
+            rows = slice(first, first + step)
+            scaled = ((vectors[rows] - centre) / scale).clip(-bound, bound).astype(np.float32)
+            unknown = np.isnan(scaled)
+            scaled[unknown] = 0
+            own[rows, : len(centre)] = scaled
+            if self.missing:
+                own[rows, -1] = unknown.all(1)
+        if column.codes is not None:
+            out[:] = column.spread(own)
 
     @cached_property
     def _arrays(self) -> tuple[np.ndarray, np.ndarray, float]:
@@ -91,18 +97,34 @@ def read_vectors(column: Column, length: int) -> np.ndarray:
     """[distinct values, length] floats, with NaN for what is missing."""
     if ("vectors", length) not in column.cache:
         cells = column.values if isinstance(column.values, list) else column.values.tolist()
-        vectors, absent = [], np.full(length, np.nan, np.float32)
-        for at, cell in enumerate(cells):
-            vector = as_vector(cell)
-            if vector is None or len(vector) != length:
-                if is_abbreviated(cell):
-                    raise column.error(at, CUT_SHORT)
-                if not (is_missing(cell) or (vector is not None and not len(vector))):
-                    raise column.error(at, f"is not a vector of {length:,} numbers")
-                vector = absent
-            vectors.append(vector)
-        matrix = np.array(vectors).reshape(-1, length)
-        if (infinite := np.isinf(matrix).any(1)).any():
-            raise column.error(infinite.argmax(), "holds an infinity")
+        matrix = _stacked(cells, length)
+        matrix = _parsed(column, cells, length) if matrix is None else matrix
+        if (infinite := np.isinf(matrix)).any():
+            raise column.error(infinite.any(1).argmax(), "holds an infinity")
         column.cache["vectors", length] = matrix
     return column.cache["vectors", length]
+
+
+def _stacked(cells: list[Any], length: int) -> np.ndarray | None:
+    """The cells as a matrix, if they are all arrays of so many floats."""
+    if set(map(type, cells)) != {np.ndarray}:
+        return None
+    try:
+        matrix = np.array(cells)
+    except ValueError:  # their lengths differ
+        return None
+    return matrix if matrix.dtype.kind == "f" and matrix.shape[1:] == (length,) else None
+
+
+def _parsed(column: Column, cells: list[Any], length: int) -> np.ndarray:
+    vectors, absent = [], np.full(length, np.nan, np.float32)
+    for at, cell in enumerate(cells):
+        vector = as_vector(cell)
+        if vector is None or len(vector) != length:
+            if is_abbreviated(cell):
+                raise column.error(at, CUT_SHORT)
+            if not (is_missing(cell) or (vector is not None and not len(vector))):
+                raise column.error(at, f"is not a vector of {length:,} numbers")
+            vector = absent
+        vectors.append(vector)
+    return np.array(vectors).reshape(-1, length)
