@@ -196,7 +196,9 @@ def _scores(model: Model, params: Tree, x: Any, width: int, threads: int) -> np.
         size = min(step, bucket(len(part), 8))
         ids, values = (None if a is None else pad(a, size) for a in arrays)
         batch = Batch(ids, values, None, None, x.fields[ids] if fixed is None else None)
-        return np.asarray(_score_batch(model, fixed_fields, min(tile, size), params, batch))
+        return np.asarray(
+            _score_batch(model, fixed_fields, min(tile, size), params, batch, len(part))
+        )
 
     firsts = range(0, max(len(x), 1), step)
     if tile >= step or threads == 1 or len(firsts) == 1:
@@ -206,15 +208,27 @@ def _scores(model: Model, params: Tree, x: Any, width: int, threads: int) -> np.
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _score_batch(model: Model, fields: Any, tile: int, params: Tree, batch: Batch) -> Array:
-    """`fields` are those of every row, if the batch has none. `tile` rows are scored at a time."""
+def _score_batch(
+    model: Model, fields: Any, tile: int, params: Tree, batch: Batch, count: int
+) -> Array:
+    """Score the first `count` rows, `tile` at a time. `fields` are every row's, if it has none."""
 
     def one(row: Batch) -> Array:
         local = params if row.ids is None else model.gather(params, row.ids)
         x = jnp.ones(row.ids.shape, jnp.float32) if row.values is None else row.values
         return model.score(local, x, constant_fields(fields) if row.fields is None else row.fields)
 
-    return jax.lax.map(one, batch, batch_size=tile)
+    tiles, scores = (
+        jax.tree.map(lambda a: a.reshape(len(a) // tile, tile, *a.shape[1:]), batch),
+        jax.vmap(one),
+    )
+    like = jax.eval_shape(scores, jax.tree.map(lambda a: a[0], tiles))
+
+    def add_tile(i: Array, found: Array) -> Array:
+        return found.at[i].set(scores(jax.tree.map(lambda a: a[i], tiles)))
+
+    zeros = jnp.zeros((len(jax.tree.leaves(tiles)[0]), *like.shape), like.dtype)
+    return jax.lax.fori_loop(0, -(-count // tile), add_tile, zeros).reshape(-1, *like.shape[1:])
 
 
 def padded_widths(rows: Rows) -> np.ndarray:
