@@ -7,7 +7,6 @@ PEERS |= {
     "lightfm": "LightFM",
     "lightgbm": "LightGBM",
     "sklearn": "scikit-learn",
-    "torch_deepfm": "torchfm",
 }
 OURS = {
     "ours:epoch": "our plain FM",
@@ -28,6 +27,10 @@ def duration(seconds: float) -> str:
     return f"{seconds / size:.3g} {unit}"
 
 
+def times(ratio: float) -> str:
+    return f"{ratio:.{2 if ratio < 1 else 1}f}×"
+
+
 def peer_name(job: str) -> str:
     return OURS.get(job) or PEERS.get(job) or PEERS.get(job.split("_")[0], job.split("_")[0])
 
@@ -41,7 +44,7 @@ def row(found: dict, title: str = "") -> str:
 
     figures = [key for key in ours if key not in ("seconds", "cold", "peak_gb")]
     against = (
-        [peer_name(job), duration(peer["seconds"]), f"{peer['seconds'] / ours['seconds']:.1f}×"]
+        [peer_name(job), duration(peer["seconds"]), times(peer["seconds"] / ours["seconds"])]
         if peer
         else [""] * 3
     )

@@ -458,14 +458,17 @@ def sklearn_group_auc(count: int) -> dict:
 
 
 def pandas_read(work: Workload, suffix: str = ".csv") -> dict:
+    """Into categories, as ours gives each column's distinct values and their codes."""
     import pandas as pd
 
     path = work.table_file(suffix)
     if suffix == ".jsonl":
-        return timed(lambda: pd.read_json(path, lines=True, engine="pyarrow"))
+        return timed(lambda: pd.read_json(path, lines=True, engine="pyarrow").astype("category"))
     return timed(
         lambda: (
-            pd.read_parquet(path) if suffix == ".parquet" else pd.read_csv(path, dtype="category")
+            pd.read_parquet(path).astype("category")
+            if suffix == ".parquet"
+            else pd.read_csv(path, dtype="category")
         )
     )
 
