@@ -26,6 +26,8 @@ PICKLES = sorted(STORED.glob("*/*.pickle"))
 def use(model, folder, name):
     rows = folder / ("rows.svm" if name in ("sparse", "xlearn") else "rows.csv")
     found = {"scores": model.decision_function(rows)}
+    if name == "recommender":
+        found["visit"] = model.recommend(history=["a", "b"], k=2).score.to_numpy()
     if model.config.model.name == "fm" and name not in ("multiclass", "xlearn"):
         found["values"] = model.explain(rows).array
     if name == "gibbs":
@@ -87,6 +89,23 @@ def test_a_released_run_ends_as_it_would_have(command, folder):
     expected = json.loads(Path("expected.json").read_text())["finished"]["scores"]
     np.testing.assert_allclose(fmjax.load(folder).decision_function("rows.csv"), expected, 0, 1e-4)
     assert not Path(folder, "checkpoints").exists()
+
+
+def test_a_checkpoint_of_version_2_resumes(command):
+    shutil.copytree(STORED / "0.3.0", ".", dirs_exist_ok=True)
+    command(
+        LINE.replace("ignore=stars,grade", "columns=user,item,price"),
+        "--out",
+        "unfinished",
+        "--resume",
+    )
+    expected = json.loads(Path("expected.json").read_text())["finished"]
+    np.testing.assert_allclose(
+        fmjax.load("unfinished").decision_function("rows.csv"), expected["scores"], 0, 1e-4
+    )
+    assert pd.read_csv("unfinished/history.csv").seconds[0] == pytest.approx(
+        expected["seconds"], 1e-4
+    )
 
 
 def test_a_released_run_resumes_without_a_setting_that_had_no_effect(command):
