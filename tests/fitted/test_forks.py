@@ -34,7 +34,9 @@ def app(request, respond):
 def answers(folder, names, starts_jax):
     (folder / "app.py").write_text(APP % (names, starts_jax))
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        line = f"-m gunicorn --preload --timeout 60 --bind fd://{listener.fileno()} app:app"
+        line = (
+            f"-m gunicorn --preload --graceful-timeout 90 --bind fd://{listener.fileno()} app:app"
+        )
         server = subprocess.Popen(
             [sys.executable, *line.split()], cwd=folder, pass_fds=[listener.fileno()]
         )
@@ -46,7 +48,7 @@ def answers(folder, names, starts_jax):
     finally:
         connection.close()
         server.terminate()
-        server.wait()
+        server.wait(60)  # the worker must also be able to exit
 
 
 def test_workers_predict_unless_jax_started_before_the_fork(tmp_path, rng):
