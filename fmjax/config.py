@@ -245,7 +245,8 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
         shuffle: whether each epoch has a new random order. From 50,000 rows on, the batches are
             drawn once and only their order changes.
         average: whether to average the parameters over the late epochs. `auto` does, unless the
-            tables are larger than the data.
+            tables are larger than the data, or there is a schedule, a callback, FTRL or your own
+            optimiser.
         gradient: `autodiff`, or `hand` for the model's hand-derived gradient.
         updates: `rows` updates only the batch's features, and `dense` all of them. `auto` takes
             `rows` if the optimiser allows it.

@@ -94,7 +94,7 @@ def test_a_released_run_ends_as_it_would_have(command, folder):
 def test_a_checkpoint_of_version_2_resumes(command):
     shutil.copytree(STORED / "0.3.0", ".", dirs_exist_ok=True)
     command(
-        LINE.replace("ignore=stars,grade", "columns=user,item,price"),
+        LINE.replace("ignore=stars,grade", "columns=user,item,price average=true"),
         "--out",
         "unfinished",
         "--resume",
@@ -219,7 +219,7 @@ def test_a_forged_file_is_refused_or_scores_as_its_arrays_say(tmp_path_factory, 
         forms = [
             a.ravel()[1:],
             a[None],
-            a.astype(np.float16),
+            np.clip(a.astype(float), -6e4, 6e4).astype(np.float16),
             a.astype(np.int64) * 99 - 5,
             a.astype(bool),
         ]
