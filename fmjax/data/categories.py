@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 import unicodedata
 import zlib
-from collections import Counter, defaultdict
 from datetime import date
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -16,7 +14,7 @@ import numpy as np
 
 from fmjax.config import Count
 from fmjax.data.dates import HOUR, read_dates
-from fmjax.data.members import members, words
+from fmjax.data.members import Sets, distinct_pairs, members, split_cells, words
 from fmjax.data.number_formats import NumberFormat, duration_seconds, read_numbers
 from fmjax.data.vocabulary import Vocabulary
 from fmjax.io.cells import MISSING, READ_AS_NAN
@@ -152,22 +150,12 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
 
     def encode_sets(self, table: Table) -> tuple[np.ndarray, np.ndarray, int]:
         """(the rows' local ids end to end, the number in each row, rows with an unseen member)."""
-        column = self._tokens(table[self.column])
-        cells = len(column.values)
-        distinct = defaultdict[str, int](itertools.count().__next__)  # numbers each new member
-        codes = np.fromiter(
-            map(distinct.__getitem__, itertools.chain.from_iterable(column.values)), np.intp
-        )
-        ids = self.ids(list(distinct)).astype(np.int64).take(codes)
-        owners = np.repeat(np.arange(cells), np.fromiter(map(len, column.values), np.int64, cells))
+        column, (tokens, codes, owners) = self._sets(table[self.column])
+        cells, ids = len(column.values), self.ids(tokens).take(codes)
         unseen = np.bincount(owners[ids < 0], minlength=cells) > 0
-        kept = (ids >= 0) | self.rare
-        pairs = np.sort((owners * self.size + np.maximum(ids, 0))[kept])
-        pairs = pairs[np.diff(pairs, prepend=-1) > 0]  # two members may share a feature
-        flat, sizes = (
-            (pairs % self.size).astype(np.int32),
-            np.bincount(pairs // self.size, None, cells),
-        )
+        kept = slice(None) if self.rare else ids >= 0
+        owners, ids = distinct_pairs(owners[kept], np.maximum(ids[kept], 0), self.size)
+        flat, sizes = ids.astype(np.int32), np.bincount(owners, minlength=cells)
         if column.codes is not None:
             flat = flat[spans((np.cumsum(sizes) - sizes)[column.codes], sizes[column.codes])]
         return flat, column.spread(sizes), int(column.counts()[unseen].sum())
@@ -191,15 +179,18 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
 
     def count(self, column: Column) -> dict[str, int]:
         """The number of rows that hold each token."""
+        if self.delimiter is not None:
+            column, (tokens, codes, owners) = self._sets(column)
+            owners, codes = distinct_pairs(owners, codes, len(tokens))
+            totals = np.bincount(codes, column.counts()[owners], len(tokens)).astype(int).tolist()
+            return {text: total for text, total in zip(tokens, totals, strict=True) if total}
         column = self._tokens(column)
         rows = column.counts().tolist()
-        counts: dict[str, int] = {}
-        if self.delimiter is None:
-            counts = dict(zip(column.values, rows, strict=True))
+        counts: dict[str, int] = dict(zip(column.values, rows, strict=True))
         if len(counts) < len(rows) or 0 in rows:
-            counts = Counter[str]()
-            for cell, count in zip(column.values, rows, strict=True):
-                for level in ([cell] if self.delimiter is None else cell) if count else ():
+            counts = {}
+            for level, count in zip(column.values, rows, strict=True):
+                if count:
                     counts[level] = counts.get(level, 0) + count
         if self.part == "exact":
             counts.pop("", None)
@@ -207,6 +198,8 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
 
     def _respelt(self, text: str) -> int:
         """The id of a token that is not a level as it stands, or −1."""
+        if self.part == "words" and text.isascii():  # such a word has one spelling
+            return -1
         vocabulary, lower, id_ = self._vocabulary, text.lower(), None
         if self.rules > 1 and text in READ_AS_NAN and not self.delimiter:
             id_ = vocabulary.find(self.missing)
@@ -236,7 +229,7 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
         return {_plain_spelling(level): id_ for id_, level in enumerate(few, self.rare)}
 
     def _tokens(self, column: Column) -> Column:
-        """The column with each value as its token, or as its list of tokens."""
+        """The column with each value as its token."""
         if self.part == "exact":
             numbers = read_numbers(column, NumberFormat(self.spelling, self.unit, self.rules))
             return (Column("", numbers) if isinstance(column.values, list) else column).tokens()
@@ -246,13 +239,15 @@ class Category(msgspec.Struct, tag="category", dict=True, eq=False):
                 return days.with_values([_OF_DAY[self.part](d) if d else "" for d in days.values])
             hours, codes = np.unique(times.values // HOUR, return_inverse=True)
             return times.with_values([_HOURS[hour] for hour in hours.tolist()], codes)
-        if self.delimiter is None:
-            return column.tokens()
-        key = self.part, self.delimiter, self.rules
+        return column.tokens()
+
+    def _sets(self, column: Column) -> tuple[Column, Sets]:
+        """The column's distinct cells, and their members."""
+        key: Any = self.part, self.delimiter, self.rules
         if key not in column.cache:
             cells = column.distinct()
             split = words if self.part else lambda cell: members(cell, *key[1:])
-            column.cache[key] = cells.with_values(list(map(split, cells.values)))
+            column.cache[key] = cells.with_values(cells.values), split_cells(cells.values, split)
         return column.cache[key]
 
 

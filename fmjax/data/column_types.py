@@ -305,7 +305,7 @@ def _is_free_text(summary: Summary, texts: list[str]) -> bool:
     if len(texts) < MIN_ROWS_FOR_ID:
         return False
     spaced = [text for text in texts if " " in text or not text.isascii()]
-    bags = [[word for word in words(text) if not word[0].isdigit()] for text in spaced]
+    bags = [{word for word in words(text) if not word[0].isdigit()} for text in spaced]
     if (length := sum(map(len, bags)) / len(texts)) < 1.5:
         return False
     recurring = sum(count > 1 for count in Counter(w for bag in bags for w in bag).values())

@@ -1,7 +1,12 @@
 """The members of a cell that holds several values: a list, delimited text, or free text."""
 
+import itertools
 import re
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fmjax.io.cells import LISTS, READ_AS_NAN, token, tokens
 
@@ -13,6 +18,41 @@ _LISTED = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]*))\s*(?:,|$)""")
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_IDEOGRAPHS}]|(?:[^\W{_IDEOGRAPHS}]|[\u0300-\u036f\u0900-\u0e4e])+")
 _ASCII_WORDS = re.sub(rb"\W", b" ", bytes(range(256)).lower())
+
+
+class Sets(NamedTuple):
+    """The members of some cells, end to end. A cell may hold a member twice.
+
+    Attributes:
+        tokens: the distinct members.
+        codes: the position of each member in `tokens`.
+        owners: the position of each member's cell.
+    """
+
+    tokens: list[str]
+    codes: np.ndarray
+    owners: np.ndarray
+
+
+def split_cells(cells: list[Any], split: Callable[[Any], list[str]]) -> Sets:
+    """Number the members as they come, so that only the distinct ones are kept as text."""
+    numbers, sizes = defaultdict[str, int](itertools.count().__next__), list[int]()
+
+    def each_cell() -> Iterator[list[str]]:
+        for found in map(split, cells):
+            sizes.append(len(found))
+            yield found
+
+    codes = np.fromiter(map(numbers.__getitem__, itertools.chain.from_iterable(each_cell())), int)
+    return Sets(list(numbers), codes, np.repeat(np.arange(len(cells)), np.array(sizes, int)))
+
+
+def distinct_pairs(owners: np.ndarray, ids: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The same (owner, id) pairs in order and without repeats. The ids are below `size`."""
+    bits = size.bit_length()
+    pairs = np.sort(owners << bits | ids)
+    pairs = pairs[np.diff(pairs, prepend=-1) > 0]
+    return pairs >> bits, pairs & (2**bits - 1)
 
 
 def is_bracketed(text: str, rules: int) -> bool:
@@ -32,14 +72,14 @@ def members(value: Any, delimiter: str, rules: int) -> list[str]:
 
 
 def words(value: Any) -> list[str]:
-    """The distinct words of free text, without letter case or punctuation."""
+    """The words of free text, without letter case or punctuation."""
     if not (type(value) is str and value.isascii() and " " in (text := value.strip())):
         text = " ".join(tokens(list(value))) if isinstance(value, LISTS) else token(value)
     if text in READ_AS_NAN:
         return []
     if text.isascii():  # a table of bytes is several times as fast as the pattern
-        return [*dict.fromkeys(text.encode().translate(_ASCII_WORDS).decode().split())]
-    return list(dict.fromkeys(_WORD.findall(text.casefold())))
+        return text.encode().translate(_ASCII_WORDS).decode().split()
+    return _WORD.findall(text.casefold())
 
 
 def _listed(inside: str, rules: int) -> list[str]:
