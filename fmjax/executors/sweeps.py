@@ -121,7 +121,7 @@ class _Kernels:
 
         self._run, self._code, self.threads = run_on, coordinates, threads
         self.share = partial(share, threads)
-        self._weight, self._root = np.array(weight), np.sqrt(weight)
+        self._root = np.sqrt(weight)
         self._collapsed = Collapsed(x)
         self._rows = _arrays(self._collapsed.rows.to_sparse())
         self._columns = _arrays(x.main.to_sparse().tocsc())
@@ -129,7 +129,9 @@ class _Kernels:
         for index, rows in x.blocks:
             own = np.flatnonzero(rows.counts())
             columns = _arrays(rows.to_sparse().tocsc()[:, own])
-            self._blocks.append((own, columns, np.array(index, np.int32), len(rows)))
+            order = np.argsort(index, kind="stable")
+            ends = np.searchsorted(index[order], np.arange(len(rows) + 1))
+            self._blocks.append((own, columns, (order, ends), weight[order]))
         self._stages, self._q = stages, np.zeros((0, 0), np.float32)
         self._elsewhere = np.concatenate([np.zeros(0, int), *(block[0] for block in self._blocks)])
 
@@ -161,7 +163,7 @@ class _Kernels:
             self._run(len(cuts) - 1, work)
         theta[self._elsewhere] = kept
         for block in self._blocks:
-            self._code.update_block(*block, self._weight, theta, self._q, e, given)
+            self._code.update_block(*block, theta, self._q, e, given)
 
     def _threads_for(self, entries: int) -> int:
         return int(max(1, min(self.threads, entries * self._q.shape[1] // WORK_PER_THREAD)))

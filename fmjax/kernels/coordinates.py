@@ -33,16 +33,18 @@ def sums_and_scores(first: int, end: int, x: Any, w: Any, v: Any, q: Any, scores
     """Fill q, and the scores without the bias, for some of the CSR rows x."""
     starts, ids, values = x
     k = U(v.shape[1])
+    own, pairs = np.zeros(k, F), np.zeros(k, F)  # which LLVM knows to overlap no argument
     for r in range(first, end):
-        own, score = q[U(r)], F(0)
-        for f in range(k):
-            own[f] = 0
+        score = F(0)
         for at in range(U(starts[r]), U(starts[r + 1])):
             i, value = U(ids[at]), values[at]
             score += value * w[i]
             for f in range(k):
-                score += own[f] * (value * v[i, f])
+                pairs[f] += own[f] * (value * v[i, f])
                 own[f] += value * v[i, f]
+        for f in range(k):
+            score += pairs[f]
+            q[U(r), f], own[f], pairs[f] = own[f], 0, 0
         scores[r] = score
 
 
@@ -92,41 +94,46 @@ def update_features(
 
 @kernel
 def update_block(
-    features: Any,
-    x: Any,
-    index: Any,
-    size: int,
-    weight: Any,
-    theta: Any,
-    q: Any,
-    e: Any,
-    given: Any,
+    features: Any, x: Any, grouped: Any, weight: Any, theta: Any, q: Any, e: Any, given: Any
 ) -> None:
-    """One column of theta after another, for a block of `size` rows with the CSC columns x.
+    """One column of theta after another, for a block with the CSC columns x.
 
     In a row with the block's row b, h = x(c + g): c is the rest of the row's sum, and g the rest of
     b's own. So five sums for each b stand for all its rows. Rendle (2013), section 4.
+
+    `grouped` is (order, ends): the rows `order[ends[b] : ends[b + 1]]` have the block's row b. The
+    weights come in that order, and c and e are copied into it, so that the sums are vector loops.
     """
     starts, rows, values = x
+    order, ends = grouped
     alpha, prior, mean, groups, noise = given
-    W, C, CC, E, EC, OWN, SHIFT, BEFORE = range(8)
-    s, rest = np.empty((size, 8), F), np.ones(len(index), F)
-    totals = np.zeros((size, theta.shape[1]), F)
+    W, C, CC, E, EC, OWN, SHIFT = range(7)
+    b: Any  # unsigned
+    size, k = U(len(ends) - 1), U(q.shape[1])
+    s, totals = np.empty((size, 8), F), np.zeros((size, theta.shape[1]), F)
     for j, i in enumerate(features):
         for at in range(U(starts[j]), U(starts[j + 1])):
-            for f in range(U(theta.shape[1])):
+            for f in range(k + U(1)):
                 totals[U(rows[at]), f] += values[at] * theta[i, f]
+    rests, errors = np.empty((theta.shape[1], len(order) | 16), F), np.empty(len(order), F)
+    for b in range(size):
+        for t in range(U(ends[b]), U(ends[b + U(1)])):
+            r = U(order[t])
+            rests[0, t], errors[t] = 1, e[r]  # for w, c is 1 and g is 0
+            for f in range(k):
+                rests[f + U(1), t] = q[r, f] - totals[b, f + U(1)]
     for f in range(theta.shape[1]):
-        factor, s[:] = F(f > 0), 0  # for w, c is 1 and g is 0
-        s[:, OWN] = s[:, BEFORE] = totals[:, f]
-        for r in range(U(len(index))):
-            b, own, error = U(index[r]), weight[r], e[r]
-            c = rest[r] = q[r, U(f - 1)] - s[b, OWN] if f else F(1)
-            s[b, W] += own
-            s[b, C] += own * c
-            s[b, CC] += own * c * c
-            s[b, E] += own * error
-            s[b, EC] += own * error * c
+        factor, rest = F(f > 0), rests[f]
+        for b in range(size):
+            w = c = cc = error = ec = F(0)
+            for t in range(U(ends[b]), U(ends[b + U(1)])):
+                w += weight[t]
+                c += weight[t] * rest[t]
+                cc += weight[t] * rest[t] * rest[t]
+                error += weight[t] * errors[t]
+                ec += weight[t] * rest[t] * errors[t]
+            s[b, W], s[b, C], s[b, CC], s[b, E], s[b, EC] = w, c, cc, error, ec
+            s[b, OWN], s[b, SHIFT] = totals[b, f], 0
         for j, i in enumerate(features):
             old, hh, he = theta[i, f], F(0), F(0)
             for at in range(U(starts[j]), U(starts[j + 1])):
@@ -144,9 +151,14 @@ def update_block(
                 s[b, EC] -= step * (s[b, CC] + g * s[b, C])
                 s[b, OWN] += step
                 s[b, SHIFT] += step * g
-        for r in range(U(len(index))):
-            b = U(index[r])
-            moved = s[b, OWN] - s[b, BEFORE]
-            e[r] -= s[b, SHIFT] + moved * rest[r]
-            if f:
-                q[r, U(f - 1)] += moved
+        for b in range(size):
+            shift, moved = s[b, SHIFT], s[b, OWN] - totals[b, f]
+            totals[b, f] = moved
+            for t in range(U(ends[b]), U(ends[b + U(1)])):
+                errors[t] -= shift + moved * rest[t]
+    for b in range(size):
+        for t in range(U(ends[b]), U(ends[b + U(1)])):
+            r = U(order[t])
+            e[r] = errors[t]
+            for f in range(k):
+                q[r, f] += totals[b, f + U(1)]
