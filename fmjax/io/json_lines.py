@@ -7,6 +7,7 @@ it would else round long ids to floats and move times to UTC. Any other file is 
 import io
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
@@ -25,6 +26,7 @@ from fmjax.io.table import Column, Table
 
 CHARACTERS_PER_CELL = 4  # far fewer than there are, as a row of Python objects is large
 HEAD = 2**13  # characters, from whose rows the keys' types are taken
+PIECE = 2**22  # characters that Arrow is given at a time, of a file that is read whole
 _DECODER = msgspec.json.Decoder(dict[str, Any])
 _TYPES: dict[frozenset[type], Any] = {
     frozenset([str]): pa.string(),
@@ -64,21 +66,34 @@ def _place(file: DataFile, encoding: str, first: int, row: int) -> str:
 
 
 def _blocks(file: DataFile, encoding: str, size: int) -> Iterator[Table]:
+    if size < 0 and (whole := _typed(_texts(file, encoding, PIECE))):
+        yield whole
+        return
+    above = 0
+    for block in _texts(file, encoding, size):
+        yield (size > 0 and _typed(iter([block]))) or _row_by_row(file, block, above)
+        above += (block.count("\n") or block.count("\r")) if size > 0 else 0
+
+
+def _texts(file: DataFile, encoding: str, size: int) -> Iterator[str]:
+    """Whole lines, about `size` characters at a time."""
     with open_text(file, encoding) as text:
-        above = 0
         while block := text.read(size) + text.readline():
-            yield _typed(block) or _row_by_row(file, block, above)
-            above += (block.count("\n") or block.count("\r")) if size > 0 else 0
+            yield block
 
 
-def _typed(block: str) -> Table | None:
+def _typed(texts: Iterator[str]) -> Table | None:
     """None unless every row has keys and types that the first rows show."""
+    first = next(texts, "")
     try:
-        head = _DECODER.decode_lines(block[:HEAD].rpartition("\n")[0])
+        head = _DECODER.decode_lines(first[:HEAD].rpartition("\n")[0])
         kinds = {key: {type(row.get(key)) for row in head} - {type(None)} for key in _keys(head)}
         schema = pa.schema({key: _TYPES[frozenset(own)] for key, own in kinds.items()})
         options = arrow_json.ParseOptions(schema, unexpected_field_behavior="error")
-        table = from_arrow(arrow_json.read_json(pa.BufferReader(block.encode()), None, options))
+        parse = partial(arrow_json.read_json, parse_options=options)
+        buffers = (pa.BufferReader(text.encode()) for text in chain([first], texts))
+        with ThreadPoolExecutor(2) as pool:  # Arrow parses one piece while the next is decoded
+            table = from_arrow(pa.concat_tables([parse(next(buffers)), *pool.map(parse, buffers)]))
     except (msgspec.DecodeError, KeyError, RecursionError, pa.ArrowException):
         return None
     if not kinds or table.names != list(kinds):
@@ -90,10 +105,8 @@ def _typed(block: str) -> Table | None:
 def _row_by_row(file: DataFile, block: str, above: int) -> Table:
     try:
         rows = _DECODER.decode_lines(block)
-    except (
-        msgspec.DecodeError,
-        RecursionError,
-    ):  # only Python's parser reads the NaN that it writes
+    except (msgspec.DecodeError, RecursionError):
+        # Only Python's own parser reads the NaN that it writes.
         numbered = enumerate(io.StringIO(block, newline=""), above + 1)
         rows = [_row(file, number, line) for number, line in numbered if line.strip()]
     keys = _keys(rows)

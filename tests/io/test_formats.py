@@ -15,7 +15,7 @@ from planted import clicks, dense
 import fmjax
 from fmjax import InputError
 from fmjax.config import Reading
-from fmjax.io import delimited, sources
+from fmjax.io import delimited, json_lines, sources
 from fmjax.io.frames import to_frame
 from fmjax.io.layout import Expected
 from fmjax.io.sources import as_source
@@ -101,6 +101,14 @@ def test_json_lines_keep_long_ids_local_times_and_absent_keys(tmp_path, small_pa
         None,
     ]
     assert last["id"].cell(-1) == 2**64 - 2 and last["id"].place(len(last) - 1).endswith("t:202")
+
+
+@pytest.mark.parametrize("last", [7, "seven"])
+def test_json_lines_that_are_read_in_pieces_keep_every_row(load, monkeypatch, last):
+    monkeypatch.setattr(json_lines, "PIECE", 100)
+    rows = [{"city": f"Zürich {i % 9}", "n": i} for i in range(99)] + [{"city": "Bern", "n": last}]
+    table = load("\n".join(json.dumps(row, ensure_ascii=False) for row in rows))
+    assert to_frame(table).to_dict("records") == rows
 
 
 def test_the_smallest_sparse_values_are_not_rounded_to_zero(load):

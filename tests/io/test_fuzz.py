@@ -153,7 +153,7 @@ def test_json_lines_through_arrow_equal_those_read_row_by_row(data):
     first = "".join(f"{json.dumps(each)}\n" for each in head)
     block = first + "\n".join(rest)
     with mock.patch.object(json_lines, "HEAD", len(first)):
-        table = json_lines._typed(block)
+        table = json_lines._typed(iter([block]))
     if table is not None:
         slow = json_lines._row_by_row(DataFile.at(__file__), block, 0)
         assert (table.names, len(table)) == (slow.names, len(slow))
