@@ -212,10 +212,8 @@ class TableEncoder(msgspec.Struct, tag="table", dict=True, eq=False):
         sides = [side for side in self.sides if wanted.intersection(side.columns)]
         ids = np.flatnonzero(chosen[self.groups]).astype(np.int32)
         inner = TableEncoder(["(any)"], parts, {}, sides)
-        features, fields = (
-            self.features,
-            self.fields,
-        )  # a cycle through `self` would delay freeing it
+        # A reference to `self` in the closure would be a cycle, and delay freeing the encoder.
+        features, fields = self.features, self.fields
 
         def encode(table: Table) -> Encoded:
             rows, unseen = inner.encode(

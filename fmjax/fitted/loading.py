@@ -94,10 +94,8 @@ def _check_shapes(fitted: Fitted) -> None:
     for table, like, array in zip(*trees, strict=True):
         shape = (features, *like.shape[1:]) if table else like.shape
         if record.blend and like.ndim > record.params["w"].ndim:
-            shape = (
-                *shape[:-1],
-                max(array.shape[-1:], default=0) or 1,
-            )  # its members' ranks add up
+            # The ranks of a blend's members add up.
+            shape = *shape[:-1], max(array.shape[-1:], default=0) or 1
         if array.shape != shape or array.dtype.kind != like.dtype.kind:
             raise InputError(f"an array has the shape {array.shape} where the model has {shape}")
         if not all_finite(array):
