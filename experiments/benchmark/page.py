@@ -91,7 +91,7 @@ def _chart(ratios: dict[str, float]):
     axes.set(xscale="log", xlabel="speed relative to the peer", ylim=(len(ratios) - 0.4, -0.6))
     axes.set_xticks([0.5, 1, 2, 4, 8, 16, 32], ["½", 1, 2, 4, 8, 16, 32])
     axes.set_xticks([], minor=True)
-    axes.set_xlim(min(0.5, *ratios.values()), 1.7 * max(ratios.values()))
+    axes.set_xlim(0.8 * min(0.5, *ratios.values()), 2.2 * max(ratios.values()))
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
     return figure
