@@ -6,6 +6,7 @@ it would else round long ids to floats and move times to UTC. Any other file is 
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -90,16 +91,21 @@ def _typed(texts: Iterator[str]) -> Table | None:
         kinds = {key: {type(row.get(key)) for row in head} - {type(None)} for key in _keys(head)}
         schema = pa.schema({key: _TYPES[frozenset(own)] for key, own in kinds.items()})
         options = arrow_json.ParseOptions(schema, unexpected_field_behavior="error")
-        parse = partial(arrow_json.read_json, parse_options=options)
-        buffers = (pa.BufferReader(text.encode()) for text in chain([first], texts))
+        parse = partial(_parsed, options)
         with ThreadPoolExecutor(2) as pool:  # Arrow parses one piece while the next is decoded
-            table = from_arrow(pa.concat_tables([parse(next(buffers)), *pool.map(parse, buffers)]))
+            table = from_arrow(pa.concat_tables([parse(first), *pool.map(parse, texts)]))
     except (msgspec.DecodeError, KeyError, RecursionError, pa.ArrowException):
         return None
     if not kinds or table.names != list(kinds):
         return None
     floats = (table.load(i).values for i, own in enumerate(kinds.values()) if float in own)
     return None if any((abs(values) >= 2**53).any() for values in floats) else table
+
+
+def _parsed(options: Any, text: str) -> Any:
+    if re.match(r"\s*null", text) or re.search(r"}\s*null", text):
+        raise pa.ArrowInvalid("a line is null")  # on which older Arrow versions crash
+    return arrow_json.read_json(pa.BufferReader(text.encode()), None, options)
 
 
 def _row_by_row(file: DataFile, block: str, above: int) -> Table:

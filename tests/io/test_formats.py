@@ -111,6 +111,13 @@ def test_json_lines_that_are_read_in_pieces_keep_every_row(load, monkeypatch, la
     assert to_frame(table).to_dict("records") == rows
 
 
+@pytest.mark.parametrize("piece", [9 * 1000 - 1, 2**20])
+def test_a_json_line_that_is_null_is_refused(load, monkeypatch, piece):
+    monkeypatch.setattr(json_lines, "PIECE", piece)
+    with pytest.raises(InputError, match=r":1001: .* it is not an object"):
+        load('{"a": 1}\n' * 1000 + 'null\n{"a": 2}\n')
+
+
 def test_the_smallest_sparse_values_are_not_rounded_to_zero(load):
     assert load("1 0:1e-40\n").rows.flat_values.tolist() == [np.float32(1e-40)]
 
