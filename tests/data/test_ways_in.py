@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from planted import dense
+from scipy.special import ndtri
 
 import fmjax
 from fmjax.config import DataConfig
@@ -39,6 +40,8 @@ def lists(rng, kind):
     return [kind(rng.choice(9, rng.integers(0, 4), replace=False).tolist()) for _ in range(ROWS)]
 
 
+# A fixed bell shape, as a few random counts can look as flat as ids do.
+COUNTS = np.round(9 + 3 * ndtri((np.arange(ROWS) + 0.5) / ROWS)).astype(int)
 COLUMNS = {  # name → (how to draw it, the type that it must be given)
     "words": (lambda r: gaps(r.choice(["red", "dark, blue", 'say "hi"', "Åsa"], ROWS), r), "cat"),
     "NA as a word": (lambda r: r.choice(["NA", "EU", "AS"], ROWS), "category, 3"),
@@ -51,7 +54,7 @@ COLUMNS = {  # name → (how to draw it, the type that it must be given)
     "three decimals": (lambda r: (r.random(ROWS) * 50).round(3), "number"),
     "float32": (lambda r: r.normal(size=ROWS).astype("f4"), "number"),
     "decimals": (lambda r: [decimal.Decimal(int(x)) / 100 for x in levels(r, 9999)], "number"),
-    "integers": (lambda r: gaps(pd.array(r.poisson(9, ROWS), "Int64"), r), "number"),
+    "integers": (lambda r: gaps(pd.array(r.permutation(COUNTS), "Int64"), r), "number"),
     "amounts": (lambda r: r.choice([0, 114, 594, 7298, 15024], ROWS), "number, 5 knots"),
     "long ids": (lambda r: pd.array(2**62 + levels(r), "Int64"), "category, 6"),
     "unsigned ids": (lambda r: np.uint64(2**63) + levels(r).astype("u8"), "category, 6"),

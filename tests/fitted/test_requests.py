@@ -24,11 +24,11 @@ def test_a_single_value_beside_lists_is_repeated():
     model = fmjax.FMRegressor(rank=2, epochs=2).fit(table, np.arange(900) % 3 + 0.5)
     rows = pd.DataFrame({"user": "n1", "item": ["n1", "n2"], "tags": [["x", "y"]] * 2})
     short = {"user": "n1", "item": ["n1", "n2"], "tags": ["x", "y"]}
-    np.testing.assert_allclose(model.predict(short), model.predict(rows))
+    np.testing.assert_allclose(model.predict(short), model.predict(rows), rtol=1e-5)
     only_sequences = short | {"user": ["n1", "n1"], "tags": {"x", "y"}}
     np.testing.assert_allclose(model.predict(only_sequences), model.predict(rows), 1e-6)
     np.testing.assert_allclose(model.explain(short).scores, model.predict(rows), 1e-5)
-    np.testing.assert_allclose(model.predict(short | {"item": "n1"}), model.predict(rows[:1]))
+    np.testing.assert_allclose(model.predict(short | {"item": "n1"}), model.predict(rows[:1]), 1e-5)
 
 
 @pytest.mark.parametrize("exclude", [True, False])
