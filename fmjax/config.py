@@ -114,10 +114,11 @@ class DataConfig(Reading, frozen=True, kw_only=True):
             By default it does not.
         auc_group: a column, such as the user, that adds the metric `group_auc`.
         split: how rows are held out: `random`, `time`, `group` or `last`.
-        split_column: the column by which `time`, `group` or `last` splits.
+        split_column: the column of times for the splits `time` and `last`, or of groups for
+            `group`. `last` takes its users from `user`.
         test_fraction: the share of the training data that is held out as a test set.
         validation_fraction: the share of the training rows that is held out for validation. By
-            default it follows their number.
+            default a fifth below 10,000 rows, and else a tenth, up to 50,000 rows.
         split_seed: the random seed of the splits.
     """
 
@@ -178,8 +179,8 @@ class ModelConfig(Settings, frozen=True, kw_only=True):
             chooses it on held-out rows.
         order: the highest order of interaction in `hofm`, up to 10.
         hidden: the widths of the hidden layers of `nfm`, `deepfm`, `xdeepfm` and `dcnv2`.
-        buckets: the number of features that `poly2` hashes pairs into. By default it follows the
-            number of pairs.
+        buckets: the number of features that `poly2` hashes pairs into. By default over 16 for
+            each pair, up to 2²².
         dropout: the dropout rate of the networks and `afm`; 0 by default.
         batch_norm: whether the networks normalise their hidden layers. By default they do not.
         initializer: how the factors are drawn: `normal`, or `xavier`, which has a scale of its own.
@@ -217,19 +218,19 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
         refit: whether to train again with the held-out rows. `auto` does so up to 10 M entries.
         seed: the random seed of the initial factors and the shuffling.
         start: a saved model to go on training. `--from` sets it.
-        half_life: the number of later rows after which a row counts half as much, in updates and in
-            a ranker.
+        half_life: the number of later rows after which a row counts half as much, in a ranker and
+            in updates. Any other first fit only saves it for its updates.
         decay: the default ranker's discount for each step back in a user's history. By default it
             is tuned.
         mix: the weight of the default ranker's item-item term. By default it is tuned.
         optimizer: `adagrad`, `rowwise_adagrad`, `adam`, `adamw`, `rmsprop`, `sgd` or `ftrl`. `auto`
             is Adagrad, row-wise on large data.
-        learning_rate: the step size, for gradients that are summed over the batch. By default it
-            follows the optimiser and the rows' length.
+        learning_rate: the step size, for gradients that are summed over the batch. By default 0.15
+            for Adagrad, less on long rows; other optimisers have their own.
         weight_decay: the decay of `adamw`; 0.01 by default.
         dense_optimizer: an optimiser for the dense layers alone, with its own default rate:
             `adagrad`, `adam`, `adamw`, `rmsprop` or `sgd`.
-        dense_learning_rate: the step size of the dense layers. By default it is that of the tables.
+        dense_learning_rate: the step size of the dense layers; by default the embeddings'.
         dense_weight_decay: each step subtracts rate · decay · θ from the dense layers. By default
             0.01 for `adamw`, and else 0.
         schedule: how the rate falls over `epochs`: `linear` or `cosine` to 0, or `exponential` to
@@ -245,8 +246,8 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
         shuffle: whether each epoch has a new random order. From 50,000 rows on, the batches are
             drawn once and only their order changes.
         average: whether to average the parameters over the late epochs. `auto` does, unless the
-            tables are larger than the data, or there is a schedule, a callback, FTRL or your own
-            optimiser.
+            embedding tables are larger than the data, or there is a schedule, a callback, FTRL or
+            your own optimiser.
         gradient: `autodiff`, or `hand` for the model's hand-derived gradient.
         updates: `rows` updates only the batch's features, and `dense` all of them. `auto` takes
             `rows` if the optimiser allows it.
@@ -254,7 +255,7 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
             faster one.
         threads: the most threads to use; all available cores by default.
         devices: how many devices share each batch, or `all`; one by default.
-        shard_tables: whether to split the tables among the devices, by row.
+        shard_tables: whether to split the embedding tables among the devices, by row.
         checkpoint_seconds: the time between checkpoints.
         negatives: the items that are sampled for each batch of a ranking task. By default 128 for
             `softmax`, and 32 for `bpr`.
@@ -355,7 +356,9 @@ def convert(values: Any, kind: type[S], source: str = "") -> S:
         expected = _type_at(kind, keys)
         if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", message, re.DOTALL):
             known = [f.name for f in expected.fields]
-            close = difflib.get_close_matches(unknown[1], known, 1)
+            bare = TABLE_OF if kind is Config and not keys else ()  # a key needs no table's name
+            close = difflib.get_close_matches(unknown[1], [*known, *bare], 1)
+            close = [f"{TABLE_OF[key]}.{key}" if key not in known else key for key in close]
             hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
             keys, message = [*keys, unknown[1]], f"unknown key; {hint}"
         elif choices := [v for t in _options(expected) for v in getattr(t, "values", ())]:

@@ -158,6 +158,8 @@ def test_sparse_text_trains_and_skips_unknown_ids(command):
     ("line", "message"),
     [
         ("run flights train.epoch=3", "train.epoch: unknown key; did you mean epochs?"),
+        ("run flights rnak=3", "did you mean model.rank?"),
+        ("run flights k=5", "only to the task ranking"),
         ("run flights model.rank=0", "model.rank: expected `int` >= 1"),
         ("run flights train.optimizer=adm", "adagrad"),
         ("run flights out=x", "out: unknown key"),

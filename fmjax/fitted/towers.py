@@ -224,7 +224,8 @@ class Towers:
     def user_part(self) -> Any:
         if self.user not in id_parts(self._encoder):
             raise InputError(
-                f"the user, {self.user}, is no unhashed category; fit with user= or categorical="
+                f"the user, {self.user}, is no unhashed category; fit with user= or categorical=, "
+                "and without hash_buckets"
             )
         return id_parts(self._encoder)[self.user]
 

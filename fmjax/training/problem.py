@@ -184,7 +184,7 @@ def prepare(
     """
     data, start = method.config.data, method.start
     if data.split == "random" and data.split_column is not None:
-        raise InputError("data.split_column needs data.split = 'time' or 'group'")
+        raise InputError("data.split_column needs data.split = 'time', 'group' or 'last'")
     fraction = 0 if update or validation is not None else validation_fraction(method, len(train))
     if method.solver.ranks:
         mask = _held_out(train, fraction, method, None)

@@ -145,6 +145,8 @@ def choose_solver(config: Config, has_sides: bool = False) -> Solver:
     for key in given:
         if not takes(solver, key):
             what = name if " " in name else f"the solver {name}"
+            if not solver.ranks and all(s.ranks for s in SOLVERS.values() if takes(s, key)):
+                what += ", but only to the task ranking"
             only_fm = ", which fits only the model fm" * (key == "name")
             raise InputError(f"{TABLE_OF[key]}.{key} does not apply to {what}{only_fm}")
     return solver
