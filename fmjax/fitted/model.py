@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -147,9 +148,10 @@ class Fitted(RequestReader):
     def _predictor(self) -> predictors.Predictor:
         if self.target.task == "ranking":
             return predictors.RankingPredictor(self.record, self.recommender)
+        owner = weakref.proxy(self)  # a cycle would delay freeing the parameters
         kind = predictors.NormalizedPredictor if self.record.normalized else predictors.Predictor
         kind = predictors.PosteriorPredictor if self.record.posterior else kind
-        return kind(self.record, self.model, self._params, lambda: self.task)
+        return kind(self.record, self.model, self._params, lambda: owner.task)
 
     @property
     def rank(self) -> int:

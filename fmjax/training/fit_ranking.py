@@ -1,5 +1,6 @@
 """The two ways to fit a ranker: gradient steps on sampled negatives, and ALS over all pairs."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import SimpleNamespace
@@ -72,13 +73,14 @@ class SampledFit(SgdLearner, ModelLearner):
         chances = popularity[known] ** (POPULARITY if name == "softmax" else 0)
         offered = replace(items[known], fields=problem.encoder.fields)
         self._negatives = offered, chances, settings.negatives or negatives, name == "softmax"
+        own = weakref.proxy(self)  # a cycle would keep the tables and rows after the fit
         super().__init__(
             RankingSgd(optimizer, loss, model, "autodiff", settings.updates, finder.item_fields),
             feed,
             _plan(method.config, epochs or planned),
             Batches(batch_size, settings.shuffle, settings.seed, redraw=True),
             counts,
-            lambda _: _validation_columns(problem, lambda: problem.fitted(self.trainer.params())),
+            lambda _: _validation_columns(problem, lambda: problem.fitted(own.trainer.params())),
             None if epochs else method.code.callback,
         )
         self.begin(params, None, self._l2)

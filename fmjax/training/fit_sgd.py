@@ -1,5 +1,6 @@
 """Fit a problem by gradient descent, with the defaults that need no tuning."""
 
+import weakref
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -105,14 +106,15 @@ class SgdFit(SgdLearner, ModelLearner):
             min_gain=min(max(problem.entries * 5e-10, 2e-4), 1e-3),  # long epochs must pay
         )
         seed = settings.seed + (int(counts.sum()) if self._earlier else 0)
+        learner = weakref.proxy(self)  # a cycle would keep the tables and rows after the fit
         super().__init__(
             Sgd(optimizer, loss, self._model, settings.gradient, settings.updates),
             feed,
             plan,
             Batches(batch_size, settings.shuffle, seed, redraw=method.rules < 2),
             counts,
-            None if rows.validation is None else self._validate_with,
-            self._end_epoch,
+            None if rows.validation is None else partial(SgdFit._validate_with, learner),
+            partial(SgdFit._end_epoch, learner),
             self._averages(),
             Hardware(*(getattr(settings, key) for key in Hardware._fields)),
         )
