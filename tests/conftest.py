@@ -1,5 +1,8 @@
 import os
+import signal
 import tempfile
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 
 # Before JAX starts. Most of the tests' time is compilation, which needs no optimising here.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
