@@ -9,8 +9,10 @@ PINS ?=
 run: $(VENV)/.installed
 	$(VENV)/bin/fmjax run configs/flights.toml
 
+# Many tests start a process, which would compile the package again wherever Python writes no bytecode.
 test: $(VENV)/.installed-dev
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4
+	$(VENV)/bin/python -m compileall -q fmjax
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

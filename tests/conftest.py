@@ -1,8 +1,10 @@
+import gc
 import os
 import signal
 import tempfile
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+gc.set_threshold(50_000)  # tracing makes many objects, and collecting them often is slow
 
 # Before JAX starts. Most of the tests' time is compilation, which needs no optimising here.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
