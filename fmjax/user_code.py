@@ -1,8 +1,6 @@
 """The user's own code, which a config can only name."""
 
 import hashlib
-import io
-import pickle
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,12 +19,6 @@ from fmjax.models.interface import Model, map_marked
 from fmjax.models.layers import training_scores
 from fmjax.models.registry import CUSTOM
 from fmjax.objectives import Objective
-
-# What pickles of release 0.2.0 call things that have since been renamed.
-_RENAMED = {
-    ("fmjax.models.starts", "Start"): ("fmjax.models.initializers", "FactorInit"),
-    ("fmjax.models.starts", "linear_start"): ("fmjax.models.initializers", "linear_init"),
-}
 
 
 class UserCode(NamedTuple):
@@ -101,22 +93,6 @@ class UserCode(NamedTuple):
             traced = _traced(self.optimizer.update, params, state, params)
             found["optimizer"] = f"{CUSTOM}@{_digest(traced, state)}"
         return found
-
-
-def dumps(code: Any) -> bytes:
-    """Pickle code. Models and optax transformations are closures, which only cloudpickle takes."""
-    import cloudpickle
-
-    return cloudpickle.dumps(code)
-
-
-def loads(content: bytes) -> Any:
-    return _Unpickler(io.BytesIO(content)).load()
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(*_RENAMED.get((module, name), (module, name)))
 
 
 def _plain(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:

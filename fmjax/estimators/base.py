@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_array, check_random_state
 
-from fmjax import user_code
+from fmjax import code_pickles
 from fmjax.config import TABLES, Config, Reading, convert
 from fmjax.data.column_types import KINDS
 from fmjax.data.examples import Examples
@@ -105,11 +105,11 @@ class BaseFM(BaseEstimator):
         """Models and optax transformations are closures, which the standard pickle refuses."""
         state = dict(super().__getstate__())
         code = {name: state.pop(name) for name in CODE if name in state}
-        return state | {"_code": user_code.dumps(code)}
+        return state | {"_code": code_pickles.dumps(code)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        code = user_code.loads(state.pop("_code")) if "_code" in state else {}
+        code = code_pickles.loads(state.pop("_code")) if "_code" in state else {}
         super().__setstate__(code | state)
 
     @classmethod

@@ -12,7 +12,7 @@ import jax
 import msgspec
 import numpy as np
 
-from fmjax import markup, objectives, user_code
+from fmjax import code_pickles, markup, objectives
 from fmjax.arrays import all_finite
 from fmjax.config import READING_KEYS, USUAL_RANK, Config, DataConfig, convert
 from fmjax.data.derived import Leaves, with_derived
@@ -511,7 +511,7 @@ class Fitted(RequestReader):
     def __reduce__(self) -> Any:
         return _unpickled, (
             storage.to_bytes(self.record),
-            user_code.dumps(self.code),
+            code_pickles.dumps(self.code),
             self.reading,
         )
 
@@ -519,7 +519,7 @@ class Fitted(RequestReader):
 def _unpickled(stored: bytes | Record, code: bytes, reading: Any = None) -> Fitted:
     """Pickles name this function. Those of release 0.2.0 hold a record, and a model or None."""
     record = storage.from_bytes(stored) if isinstance(stored, bytes) else storage.migrated(stored)
-    found = user_code.loads(code)
+    found = code_pickles.loads(code)
     return Fitted(record, found if isinstance(found, UserCode) else UserCode(found), reading)
 
 
