@@ -29,7 +29,7 @@ fuzz: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m pytest -q -n auto -m hypothesis --hypothesis-profile long
 
 $(VENV)/bin/pip:
-	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fmjax needs Python 3.11 or later")'
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "fmjax needs Python 3.14 or later")'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip

@@ -40,5 +40,7 @@ for solver, settings in SETTINGS.items():
             process.kill()
             process.wait()
         assert start(settings, broken).wait() == 0
-        same = all(map(np.array_equal, fmjax.load(whole).params, fmjax.load(broken).params))
+        same = all(
+            map(np.array_equal, fmjax.load(whole).params, fmjax.load(broken).params, strict=True)
+        )
         print(f"{solver}: {kills} kills, and the bits are {'the same' if same else 'DIFFERENT'}")

@@ -3,8 +3,6 @@
 Rendle (2013), "Scaling factorization machines to relational data".
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 

@@ -8,7 +8,7 @@ import difflib
 import inspect
 import re
 from numbers import Real
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, field
@@ -343,10 +343,7 @@ class Config(Settings, frozen=True, kw_only=True):
     sweep: SweepConfig | None = None
 
 
-S = TypeVar("S", bound=Settings)
-
-
-def convert(values: Any, kind: type[S], source: str = "") -> S:
+def convert[S: Settings](values: Any, kind: type[S], source: str = "") -> S:
     """Check plain values against a structure. An error names the key, and what may stand there."""
     try:
         return msgspec.convert(values, kind)

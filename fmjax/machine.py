@@ -20,7 +20,7 @@ _SHARERS = ContextVar("the processes that share the cores", default=1)
 
 def available_cores() -> int:
     """Count the cores to use: the least of the affinity, a CPU quota and `OMP_NUM_THREADS`."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = os.process_cpu_count()
     with contextlib.suppress(ValueError):  # in a list, the first is for the outermost threads
         asked = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0])
         cores = min(cores or 1, asked) if asked > 0 else cores

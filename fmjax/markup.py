@@ -66,4 +66,6 @@ def format_table(rows: Iterable[Sequence[Any]]) -> str:
     """Plain text, in aligned columns."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(
+        "  " + "  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells
+    )

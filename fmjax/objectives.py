@@ -1,7 +1,5 @@
 """An objective is a loss with its link, its metrics and its name. A new one is one line here."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -161,7 +159,7 @@ def keywords(function: Callable[..., Any], skip: int) -> list[str]:
     """The names of a function's parameters after the first `skip`."""
     try:
         parameters = list(inspect.signature(function).parameters.values())[skip:]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return []
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 

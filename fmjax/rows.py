@@ -3,8 +3,6 @@
 JAX clamps, wraps or truncates a bad id without a word, so every `Rows` is checked here, once.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -393,7 +391,7 @@ def _one_sound_row(ids: Any, values: Any, starts: Any, features: int) -> bool:
         return False
     found = [-1, *ids.tolist(), features]
     finite = values is None or (values.shape == ids.shape and sum(map(abs, values.tolist())) < 1e38)
-    return finite and all(map(operator.lt, found, found[1:]))
+    return finite and all(map(operator.lt, found, found[1:], strict=False))
 
 
 def _check_size(features: int) -> None:

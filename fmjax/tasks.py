@@ -1,7 +1,5 @@
 """An objective applied to one target: its metrics, its predictions and its best constant."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial

@@ -33,7 +33,7 @@ class UserCode(NamedTuple):
     def given(self) -> list[str]:
         return [name for name, code in zip(self._fields, self, strict=True) if code is not None]
 
-    def checked(self) -> "UserCode":
+    def checked(self) -> UserCode:
         """With a bare function as an objective; InputError for something of the wrong kind."""
         model, loss, optimizer, _ = self
         if not isinstance(model, Model | None):
@@ -55,7 +55,7 @@ class UserCode(NamedTuple):
             names["loss"] = CUSTOM if self.loss.bare else f"{CUSTOM}:{self.loss.name}"
         return with_keys(config, **{key: name for key, name in names.items() if name})
 
-    def with_registered(self, config: Config) -> "UserCode":
+    def with_registered(self, config: Config) -> UserCode:
         """With the model and the loss that `config` names, where those are registered ones."""
         model, loss, name = self.model, self.loss, config.train.loss
         if model is None and config.model.name not in registry.BUILT_IN:
@@ -64,7 +64,7 @@ class UserCode(NamedTuple):
             loss = objectives.OBJECTIVES[name]
         return self._replace(model=model, loss=loss).checked()
 
-    def settled(self) -> "UserCode":
+    def settled(self) -> UserCode:
         """Under new identities, so that nothing compiled before an edit of the code is reused."""
         model, loss, optimizer, callback = self
         if loss is not None:

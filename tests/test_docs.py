@@ -26,6 +26,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_examples_run_and_the_links_lead_somewhere(page, command):
     text, names = page.read_text(), {"__name__": "example"}
+    if "import onnxruntime" in text:
+        pytest.importorskip("onnxruntime")
     for language, code in re.findall(r"^```(\w[\w ]*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)

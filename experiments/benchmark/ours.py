@@ -23,7 +23,7 @@ def _rows(work: Workload) -> tuple:
     return rows[:n], arrays["y"][:n], rows[n:], arrays["y"][n:]
 
 
-def _own_model(name: str) -> "fmjax.Model":
+def _own_model(name: str) -> fmjax.Model:
     """A researcher's variant of the FM, written as a pool or as a score."""
     import jax
     import jax.numpy as jnp
@@ -144,7 +144,7 @@ def _small_fit(x: object, y: np.ndarray):
     return fmjax.FMClassifier(epochs=1, early_stopping=False).fit(x, y)
 
 
-def _reloaded(estimator: object) -> "fmjax.Fitted":
+def _reloaded(estimator: object) -> fmjax.Fitted:
     with tempfile.TemporaryDirectory() as folder:
         estimator.save(folder + "/model")
         return fmjax.load(folder + "/model")

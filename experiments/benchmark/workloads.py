@@ -104,7 +104,7 @@ class Workload:
                     if ones:
                         file.write(f"{label:.0f} {':1 '.join(row)}:1\n")
                     else:
-                        tokens = map("{}:{:.4g}".format, row, x.data[a:b].tolist())
+                        tokens = map("{}:{:.4g}".format, row, x.data[a:b].tolist(), strict=True)
                         file.write(f"{label:.0f} {' '.join(tokens)}\n")
             path.with_suffix(".partial").rename(path)
         return str(path)

@@ -35,7 +35,7 @@ def cached_folder(key: str, build: Callable[[Path], None]) -> Path:
 def _is_intact(folder: Path) -> bool:
     try:
         return bool(json.loads((folder / CHECKSUMS).read_bytes()) == _checksums(folder))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
 
 
@@ -84,6 +84,6 @@ def _locked(folder: Path, wait: bool) -> Iterator[bool]:
             stack.callback(os.close, handle)
             fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             held = True
-        except (ImportError, OSError):
+        except ImportError, OSError:
             held = False
         yield held

@@ -1,7 +1,5 @@
 """Which columns hold the user and the item, and which pairs training met."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import msgspec

@@ -1,7 +1,5 @@
 """A column of categories, or of sets of them, as features."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 import zlib

@@ -243,7 +243,7 @@ def _parse(day: str, form: str) -> datetime | None:
     text = _trimmed(day) if "%a" in form.lower() else _WEEKDAY.sub("", _trimmed(day))
     try:
         moment = datetime.strptime(text, form)
-    except (ValueError, re.error):
+    except ValueError, re.error:
         return None
     return moment if moment.year >= 1000 else None
 

@@ -1,7 +1,5 @@
 """The encoder for tables: it turns named columns into rows of ids and values."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property

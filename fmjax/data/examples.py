@@ -1,7 +1,5 @@
 """Rows with their targets and weights."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -231,7 +231,7 @@ def plain_floats(values: Sequence[Any], rules: int = RULES) -> np.ndarray | None
             floats = np.array(values, np.float64)
         except ValueError:
             floats = np.array([np.nan if v in _SPELT_MISSING else v for v in values], np.float64)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return None
     if floats.ndim != 1 or any(type(v) is np.timedelta64 for v in values[:GLANCE]):
         return None
@@ -274,7 +274,7 @@ def _read_cell(value: Any, form: NumberFormat) -> tuple[float, float] | None:
         if form.rules > 1 and not _WELL_FORMED.fullmatch(text):
             return None
         return _both_readings(text, form.rules)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return None
 
 

@@ -4,8 +4,6 @@ For the curve, a number between two knots is a blend of their two features. An F
 shape for one column and any surface for two, and no value is large.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

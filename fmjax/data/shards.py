@@ -81,7 +81,7 @@ class Shards:
         self._valued = summary["valued"]
         self._factor = np.float32(1)
 
-    def reweighted(self, factor: float) -> "Shards":
+    def reweighted(self, factor: float) -> Shards:
         """The same rows, with each weight multiplied by `factor`."""
         other = copy.copy(self)
         other._factor, other.weight = self._factor * np.float32(factor), self.weight * factor

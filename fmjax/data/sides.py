@@ -1,7 +1,5 @@
 """Side tables: facts about users or items, joined by key and saved with the model."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, partial

@@ -1,7 +1,5 @@
 """Input that is already features, from sparse text or a matrix, and its encoder."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import Any, NamedTuple
 

@@ -134,7 +134,7 @@ def _hashes(values: list[Any]) -> np.ndarray:
     """Python's hash of a number is the same in every process, but that of text is not."""
     try:
         keys = np.fromiter(map(zlib.crc32, map(str.encode, values)), np.int64, len(values))
-    except (TypeError, UnicodeError):
+    except TypeError, UnicodeError:
         keys = np.array(
             [
                 zlib.crc32(v.encode(errors="replace")) if type(v) is str else hash(v or 0)

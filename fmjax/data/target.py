@@ -1,7 +1,5 @@
 """The target: which task it makes, and the way between the user's labels and the model's scores."""
 
-from __future__ import annotations
-
 from collections import Counter
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -72,7 +70,7 @@ class Target(msgspec.Struct, dict=True, eq=False):
         try:
             if self.labels.shape == (counted,):
                 return
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             pass
         raise InputError("the classes do not match the task")
 

@@ -1,7 +1,5 @@
 """A column of fixed-length vectors, such as embeddings, as one dense field."""
 
-from __future__ import annotations
-
 import re
 from functools import cached_property
 from typing import Any
@@ -83,7 +81,7 @@ def as_vector(cell: Any) -> np.ndarray | None:
         return None
     try:
         vector = np.array(["nan" if entry == "" else entry for entry in cell], np.float64)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
     return vector if vector.ndim == 1 else None
 

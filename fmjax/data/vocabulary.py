@@ -61,7 +61,7 @@ class Vocabulary:
         The first level may be the missing value's, and later training appends new levels.
         """
         levels = self._levels
-        descents = map(ge, islice(levels, 1, None), islice(levels, 2, None))
+        descents = map(ge, islice(levels, 1, None), islice(levels, 2, None), strict=False)
         end = next(compress(count(2), descents), len(levels))
         others = {levels[at]: self._first_id + at for at in [0, *range(end, len(levels))]}
         return end, others, {level.lower(): id_ for level, id_ in others.items()}

@@ -30,7 +30,7 @@ class FirstRows:
     rows: int = 0
     inferred: int = 0
 
-    def added(self, X: Any, y: np.ndarray, weight: Any) -> "FirstRows":
+    def added(self, X: Any, y: np.ndarray, weight: Any) -> FirstRows:
         """With one more call's rows. The schema is due again whenever they have doubled."""
         rows = self.rows + len(y)
         inferred = rows if rows >= 2 * self.inferred else self.inferred

@@ -26,7 +26,7 @@ _FAILED = object()
 
 def side_by_side(
     work: Callable[..., Any], tasks: Sequence[tuple[Any, ...]], processes: int
-) -> Generator[tuple[int, Any], None, None]:
+) -> Generator[tuple[int, Any]]:
     """Yield (i, work(*tasks[i])) as each is done. Each other process gets a pickle of `work`."""
     waiting, done = deque(range(len(tasks))), SimpleQueue[tuple[int, Any]]()
 

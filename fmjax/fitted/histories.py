@@ -53,7 +53,7 @@ class Histories(NamedTuple):
     times: np.ndarray
 
     @classmethod
-    def of(cls, known: Catalogue) -> "Histories":
+    def of(cls, known: Catalogue) -> Histories:
         if known.times is None:
             times = np.zeros(len(known.items), np.int64)
             return cls(known.starts, known.items, known.pair_weights(), times)
@@ -70,16 +70,16 @@ class Histories(NamedTuple):
     def users(self) -> int:
         return len(self.starts) - 1
 
-    def of_users(self, users: np.ndarray) -> "Histories":
+    def of_users(self, users: np.ndarray) -> Histories:
         """A row for each of `users`, which is empty for −1."""
         lengths = np.where(users < 0, 0, self.starts[users + 1] - self.starts[users])
         at = spans(self.starts[users], lengths)
         return Histories(np.append(0, np.cumsum(lengths)), *(array[at] for array in self[1:]))
 
-    def where(self, kept: np.ndarray) -> "Histories":
+    def where(self, kept: np.ndarray) -> Histories:
         return Histories(np.append(0, np.cumsum(kept))[self.starts], *(a[kept] for a in self[1:]))
 
-    def followed_by(self, items: np.ndarray) -> "Histories":
+    def followed_by(self, items: np.ndarray) -> Histories:
         """Of one user, who then took these items."""
         every = np.append(self.items, items).astype(np.int32)
         _, last, pair = np.unique(every[::-1], return_index=True, return_inverse=True)

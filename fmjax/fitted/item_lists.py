@@ -1,7 +1,5 @@
 """Lists of users and items: those that a request names, and those that each user has had."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterable, Mapping

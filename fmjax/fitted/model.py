@@ -1,7 +1,5 @@
 """A trained model: it predicts from the same raw input that it was trained on."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

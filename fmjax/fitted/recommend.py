@@ -1,7 +1,5 @@
 """Exact top-k for a second-order FM, or for any ranker."""
 
-from __future__ import annotations
-
 import logging
 from functools import cache, cached_property, partial
 from importlib import import_module

@@ -74,7 +74,7 @@ def as_column(x: Any, name: str = "") -> Column:
         # An index of the values would take longer to make than a short column takes to code.
         plain = isinstance(dtype, np.dtype | None)
         codes, values = pd.factorize(cells if plain else getattr(cells, "array", cells))
-    except (TypeError, NotImplementedError):  # lists cannot be hashed
+    except TypeError, NotImplementedError:  # lists cannot be hashed
         return Column(name, x.tolist() if hasattr(x, "tolist") else list(x))
     distinct = list(values) if values.dtype.kind == "M" else values.tolist()
     if codes.min() < 0:

@@ -6,7 +6,6 @@ it would else round long ids to floats and move times to UTC. Any other file is 
 
 import io
 import json
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -94,7 +93,7 @@ def _typed(texts: Iterator[str]) -> Table | None:
         parse = partial(_parsed, options)
         with ThreadPoolExecutor(2) as pool:  # Arrow parses one piece while the next is decoded
             table = from_arrow(pa.concat_tables([parse(first), *pool.map(parse, texts)]))
-    except (msgspec.DecodeError, KeyError, RecursionError, pa.ArrowException):
+    except msgspec.DecodeError, KeyError, RecursionError, pa.ArrowException:
         return None
     if not kinds or table.names != list(kinds):
         return None
@@ -103,15 +102,13 @@ def _typed(texts: Iterator[str]) -> Table | None:
 
 
 def _parsed(options: Any, text: str) -> Any:
-    if re.match(r"\s*null", text) or re.search(r"}\s*null", text):
-        raise pa.ArrowInvalid("a line is null")  # on which older Arrow versions crash
     return arrow_json.read_json(pa.BufferReader(text.encode()), None, options)
 
 
 def _row_by_row(file: DataFile, block: str, above: int) -> Table:
     try:
         rows = _DECODER.decode_lines(block)
-    except (msgspec.DecodeError, RecursionError):
+    except msgspec.DecodeError, RecursionError:
         # Only Python's own parser reads the NaN that it writes.
         numbered = enumerate(io.StringIO(block, newline=""), above + 1)
         rows = [_row(file, number, line) for number, line in numbered if line.strip()]

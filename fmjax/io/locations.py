@@ -36,7 +36,7 @@ class DataFile(NamedTuple):
     partition: tuple[tuple[str, Any], ...] = ()
 
     @classmethod
-    def at(cls, path: StrPath) -> "DataFile":
+    def at(cls, path: StrPath) -> DataFile:
         return cls(Path(path), os.fspath(path))
 
 

@@ -34,7 +34,7 @@ class Manifest:
             stored = json.loads(path.read_bytes())
             if stored["version"] == VERSION:
                 return set(map(str, stored["names"]))
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise InputError(f"{path} is damaged; delete it, or choose another --out") from None
         raise InputError(f"{path} has format version {stored['version']}; upgrade fmjax")
 

@@ -3,8 +3,6 @@
 A column keeps each distinct value once, so the work of understanding text is done once a value.
 """
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -132,7 +132,7 @@ def _typed(values: list[Any]) -> Any:
     try:
         array = pa.array(values, from_pandas=True)
         return array.cast(pa.string()) if pa.types.is_null(array.type) else array
-    except (pa.ArrowException, OverflowError):
+    except pa.ArrowException, OverflowError:
         return pa.array([None if value is None else token(value) for value in values], pa.string())
 
 

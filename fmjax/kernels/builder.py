@@ -3,8 +3,6 @@
 Running a skeleton emits LLVM code, much as running a function under `jax.jit` emits XLA.
 """
 
-from __future__ import annotations
-
 import ctypes
 import math
 import platform
@@ -358,7 +356,7 @@ class Compiled:
 def address(x: np.ndarray) -> int:
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(x))  # four times as fast, where it works
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return x.ctypes.data
 
 

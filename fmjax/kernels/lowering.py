@@ -128,7 +128,13 @@ SHAPES: dict[str, Callable[[np.ndarray, dict[str, Any], tuple[int, ...]], np.nda
     "reshape": lambda at, p, shape: at.transpose(p["dimensions"] or range(at.ndim)).reshape(shape),
     "transpose": lambda at, p, shape: at.transpose(p["permutation"]),
     "slice": lambda at, p, shape: at[
-        *map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * at.ndim)
+        *map(
+            slice,
+            p["start_indices"],
+            p["limit_indices"],
+            p["strides"] or [1] * at.ndim,
+            strict=True,
+        )
     ],
     "broadcast_in_dim": lambda at, p, shape: np.broadcast_to(
         np.expand_dims(at, tuple(set(range(len(shape))) - set(p["broadcast_dimensions"]))),
@@ -141,7 +147,7 @@ REDUCTIONS = {
     "reduce_max": ("max", -np.inf),
     "reduce_min": ("min", np.inf),
 }
-CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
+CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 
 
 def trace(function: Callable[..., Any], args: Any) -> tuple[Any, Any]:

@@ -31,7 +31,7 @@ class SparseTerm(NamedTuple):
     positions: np.ndarray
     places: np.ndarray
 
-    def from_query(self, first: int) -> "SparseTerm":
+    def from_query(self, first: int) -> SparseTerm:
         """For the queries from this one on."""
         (starts, items, weights), neighbours, positions, places = self
         return SparseTerm((starts[first:], items, weights), neighbours, positions, places)

@@ -1,7 +1,5 @@
 """Small arrays as LLVM vectors: an array of any shape is one flat vector, in row-major order."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -48,7 +48,9 @@ class GradientReport:
             a, b, c = ("-" if e is None else f"{e:.1e}" for e in errors)
             table.append((name, leaf, a, b, c, "ok" if passed else "WRONG"))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        return "\n".join(
+            "  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in table
+        )
 
 
 class GradientError(AssertionError):
@@ -209,7 +211,7 @@ def _compiled(f: Any, params: Tree, args: Any) -> Callable[[Tree], Any]:
 
     try:
         return jax.jit(plain).lower(params).compile()
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+    except jax.errors.JAXTypeError, jax.errors.JAXIndexError:
         return plain
 
 

@@ -28,7 +28,7 @@ def xdeepfm(
 
     def init_net(draw: Draw, fields: int, rank: int) -> Tree:
         products = [fields * (fields + 1) // 2, *(maps * fields for maps in cin[:-1])]
-        kernels = list(map(draw, products, cin))
+        kernels = list(map(draw, products, cin, strict=False))
         return {"MLP_0": mlp.init(draw, fields * rank), "cin": kernels, "out": draw(sum(cin))}
 
     def score(params: Tree, x: Array, fields: Array, mode: Mode = PREDICTING) -> Array:

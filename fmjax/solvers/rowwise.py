@@ -18,7 +18,7 @@ _ELEMENTWISE = frozenset(
     neg not or pow real reduce_precision rem round rsqrt select_n sign sin sqrt square
     stop_gradient sub tanh xor""".split()
 )
-_CALLS = frozenset(["jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "cond"])
+_CALLS = frozenset(["jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "cond"])
 # These stay within a row, if the rows' axis comes first in both their input and their output.
 _WITHIN_ROWS = frozenset(["reduce_sum", "reduce_max", "reduce_min", "reshape", "squeeze"])
 # These hold gradients back for a later step, whose batch has other rows.
@@ -43,7 +43,7 @@ def analyse(optimizer: optax.GradientTransformation, tables: Tree, params: Tree)
     try:
         state = jax.eval_shape(optimizer.init, shapes)
         closed = jax.make_jaxpr(lambda g, s, p: optimizer.update(g, s, p))(shapes, state, shapes)
-    except (TypeError, ValueError, IndexError):
+    except TypeError, ValueError, IndexError:
         return Analysis(None, "the optimizer depends on the size of the tables")
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _ACCUMULATING))
     if any(isinstance(node, _ACCUMULATING) for node in nodes):

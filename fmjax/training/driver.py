@@ -46,7 +46,7 @@ class Problem(Protocol):
     def refits(self, refit: bool | str) -> bool:
         """Whether to train again with the held-out rows, given the config's key."""
 
-    def whole(self) -> "Problem":
+    def whole(self) -> Problem:
         """The same problem with no rows held out, and none to validate on."""
 
     def evaluate(self, model: Fitted) -> dict[str, Any] | None:
@@ -64,7 +64,7 @@ class ModelLearner(Learner):
 
     state: TrainState
 
-    def improved(self) -> "ModelLearner":
+    def improved(self) -> ModelLearner:
         """Once the first run has finished: itself, or a better run that has a `state` too."""
         return self
 

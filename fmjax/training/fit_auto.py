@@ -200,7 +200,7 @@ def _averaged(members: list[Any], features: int) -> tuple[dict[str, np.ndarray],
     """
     blocks = list(dict.fromkeys(block for _, trained in members for block in trained.blocks))
     ends = features + np.cumsum([0, *(len(block.groups) for block in blocks)])
-    ids = dict(zip(blocks, map(np.arange, ends, ends[1:]), strict=False))
+    ids = dict(zip(blocks, map(np.arange, ends[:-1], ends[1:], strict=True), strict=True))
     tables: dict[str, list[np.ndarray]] = {"w": [], "v": [], "v3": []}
     for weight, trained in members:
         rows = np.concatenate([np.arange(features), *map(ids.__getitem__, trained.blocks)])

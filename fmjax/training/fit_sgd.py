@@ -146,14 +146,14 @@ class SgdFit(SgdLearner, ModelLearner):
             return super().evaluation(problem)
         return problem.measured(self._method, self._split.scores(self._final_scorer), rows)
 
-    def improved(self) -> "SgdFit":
+    def improved(self) -> SgdFit:
         method = self._method
         free = method.learns_l2 and self._settings.early_stopping and method.code.callback is None
         if not (free and method.rules > 1 and self._model.pool) or self._by_shard:
             return self
         return best_retry(self)
 
-    def with_penalties(self, l2: np.ndarray) -> "SgdFit":
+    def with_penalties(self, l2: np.ndarray) -> SgdFit:
         """A run with these fixed [tables, groups] penalties, which needs no rows to tune them."""
         problem = replace(self.problem, folds=None, tuning_mask=None, tuning_rows=None)
         return SgdFit(problem, self._method, TrainState(penalties=[l2]), None, is_retry=True)

@@ -50,7 +50,7 @@ class Method(NamedTuple):
         rank = self.config.model.rank
         return USUAL_RANK if rank == "auto" else rank
 
-    def under_rules(self, rules: int) -> "Method":
+    def under_rules(self, rules: int) -> Method:
         """As a checkpoint began it. Under the first rules a ranker chose nothing."""
         method, data = self._replace(rules=rules), self.config.data
         if rules > 1 or not self.solver.ranks:
@@ -70,7 +70,7 @@ class Method(NamedTuple):
         stops = self.config.train.early_stopping
         return repr([self.solver.learner, of_loss, crosses, stops, self.learns_l2, self.rules])
 
-    def with_keys(self, **keys: object) -> "Method":
+    def with_keys(self, **keys: object) -> Method:
         return self._replace(config=with_keys(self.config, **keys))
 
 

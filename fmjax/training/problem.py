@@ -116,10 +116,10 @@ class Problem:
         held = self.mask is not None or self.tuning_mask is not None
         return held and (self.entries <= REFIT_ENTRIES if refit == "auto" else bool(refit))
 
-    def whole(self) -> "Problem":
+    def whole(self) -> Problem:
         return replace(self, mask=None, given=None, tuning_mask=None, folds=None)
 
-    def extended(self, extend: Callable[[Any], Any], groups: np.ndarray) -> "Problem":
+    def extended(self, extend: Callable[[Any], Any], groups: np.ndarray) -> Problem:
         """With the features that `extend` adds to the rows; `groups` are their `added_groups`."""
         everything = self.everything._replace(x=extend(self.everything.x))
         given = self.given and self.given._replace(x=extend(self.given.x))

@@ -15,7 +15,7 @@ MAX_LISTED = 60  # columns
 Report = Callable[[float, dict[str, float]], None]  # (epochs done, the last epoch's record)
 
 
-def print_problem(problem: "Problem | RankProblem") -> None:
+def print_problem(problem: Problem | RankProblem) -> None:
     """Print each column's inferred type. Control characters in users' text are escaped."""
     target, columns = problem.target, problem.encoder.describe()
     held = "" if problem.mask is None else f" ({problem.mask.sum():,} held out for validation)"

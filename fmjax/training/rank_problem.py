@@ -97,10 +97,10 @@ class RankProblem:
     def refits(self, refit: bool | str) -> bool:
         return self.mask is not None and refit is not False
 
-    def whole(self) -> "RankProblem":
+    def whole(self) -> RankProblem:
         return RankProblem(self._everything, None, None, self._method, self._sides)
 
-    def using(self, method: Method) -> "RankProblem":
+    def using(self, method: Method) -> RankProblem:
         """The same rows, for a method that differs only in how it trains."""
         other = copy.copy(self)
         other._method = method

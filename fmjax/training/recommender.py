@@ -120,7 +120,7 @@ class Factors:
         )
 
     @classmethod
-    def drawn(cls, data: Interactions, rank: int, l2: Any, seed: int) -> "Factors":
+    def drawn(cls, data: Interactions, rank: int, l2: Any, seed: int) -> Factors:
         """From small random vectors."""
         rng = np.random.default_rng(seed)
         users, items = (
@@ -129,7 +129,7 @@ class Factors:
         )
         return cls(data.matrix, users, items, l2, data.threads)
 
-    def sweep(self, count: int = 1) -> "Factors":
+    def sweep(self, count: int = 1) -> Factors:
         for solve in self._halves * count:
             solve()
         return self

@@ -22,7 +22,7 @@ CHEAP_ENTRIES = 500_000  # up to here a retry is cheap enough without a sign tha
 COLLAPSED = 0.05  # the root mean square of a vector's length, below which it never left zero
 
 
-def best_retry(first: "SgdFit") -> "SgdFit":
+def best_retry(first: SgdFit) -> SgdFit:
     """`first`, which has finished, or a finished run that is better on the validation rows."""
     problem, task = first.problem, first.task
     rows, groups, learnt = problem.validation, problem.groups, first.kept_l2

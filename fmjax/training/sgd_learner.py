@@ -56,7 +56,7 @@ class SgdLearner(Learner):
         batches: Batches,
         counts: np.ndarray,
         validate: Callable[[Score], dict[str, float]] | None = None,
-        callback: Callable[["Epoch"], Any] | None = None,
+        callback: Callable[[Epoch], Any] | None = None,
         average: bool = False,
         hardware: Hardware = Hardware(),  # noqa: B008
     ) -> None:

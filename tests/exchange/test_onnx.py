@@ -13,11 +13,13 @@ import onnx
 import pandas as pd
 import pytest
 from planted import ragged_rows
-from serving import run, session
 
 import fmjax
 from fmjax.exchange.onnx import graph as graphs
 from fmjax.models.registry import BUILT_IN
+
+pytest.importorskip("onnxruntime")
+from serving import run, session
 
 QUICK = {"epochs": 2, "early_stopping": False, "init_scale": 0.2, "l2": 0.1}
 GENRES = np.array(["Drama", "Sci-Fi", "War", "Noir", "Film 2"])

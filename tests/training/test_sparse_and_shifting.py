@@ -66,7 +66,7 @@ def test_a_stream_may_start_with_one_row(half_life):
     train, test = clicks(3000), clicks(500, seed=1)
     model = fmjax.FMRegressor(half_life=half_life)
     ends = [0, 1, 2, 3, *range(100, 3001, 100)]
-    for rows in map(slice, ends, ends[1:]):
+    for rows in map(slice, ends[:-1], ends[1:], strict=True):
         model.partial_fit(train[FEATURES][rows], train.rating[rows])
         model = pickle.loads(pickle.dumps(model)) if rows.stop == 3 else model
     assert model.score(test, test.rating) > 0.9 and model._first_rows is None

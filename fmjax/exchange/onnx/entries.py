@@ -25,11 +25,11 @@ class Entries(NamedTuple):
     most: int
 
     @classmethod
-    def fixed(cls, ids: Value, values: Value, fields: Any) -> "Entries":
+    def fixed(cls, ids: Value, values: Value, fields: Any) -> Entries:
         return cls(ids, values, np.asarray(fields, np.int32), len(fields))
 
     @classmethod
-    def of_ids(cls, ids: Value, fields: Any) -> "Entries":
+    def of_ids(cls, ids: Value, fields: Any) -> Entries:
         """Each id has the value 1, and −1 has the value 0."""
         return cls.fixed(ids, (ids >= 0).astype(FLOAT), fields)
 
@@ -46,7 +46,7 @@ class Entries(NamedTuple):
         flat = graph.op("GatherElements", table, graph.op("Reshape", self.ids, [-1]))
         return graph.op("Reshape", flat, graph.op("Shape", self.ids), allowzero=1)
 
-    def in_id_order(self) -> "Entries":
+    def in_id_order(self) -> Entries:
         """As `Rows` holds them, with any padding last. A user's score may depend on the order."""
         graph = self.ids.graph
         keys = graph.where(self.ids < 0, -(2**31), self.ids * -1)
@@ -54,7 +54,7 @@ class Entries(NamedTuple):
         ids, values = (graph.op("GatherElements", a, at, axis=1) for a in (self.ids, self.values))
         return Entries(ids, values, None, self.most)
 
-    def compacted(self) -> "Entries":
+    def compacted(self) -> Entries:
         """With exactly `most` places. A request with a longer row fails."""
         graph = self.ids.graph
         ids = graph.op("Pad", self.ids, [0, 0, 0, self.most], -1)

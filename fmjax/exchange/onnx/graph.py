@@ -1,7 +1,5 @@
 """Build an ONNX graph from Python expressions, and write it."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -29,7 +29,7 @@ OPERATORS |= {"add_any": "Add", "logistic": "Sigmoid", "eq": "Equal", "lt": "Les
 OPERATORS |= {"gt": "Greater", "le": "LessOrEqual", "ge": "GreaterOrEqual"}
 LOGICAL = {"and": "And", "or": "Or", "xor": "Xor", "not": "Not"}
 REDUCTIONS = {f"reduce_{name}": f"Reduce{name.title()}" for name in ("sum", "max", "min", "prod")}
-CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 _SIZE_FUNCTIONS = {"floordiv": "Div", "mod": "Mod", "max": "Max", "min": "Min"}
 

@@ -98,7 +98,7 @@ def row_function(
     with _refusing("model"):
         try:
             result = traced(rows, rows.shape)
-        except (TypeError, ValueError, IndexError, Unsupported):
+        except TypeError, ValueError, IndexError, Unsupported:
             if rows.fields is not None:
                 raise
             result = traced(rows.compacted(), ("rows", rows.most))  # such as AFM, with its pairs
