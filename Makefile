@@ -3,8 +3,10 @@ VENV ?= .venv
 PEERS ?= .venv-peers/bin/python
 # Requirements to install beside fmjax's own, such as exact versions.
 PINS ?=
+PYTEST = $(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+EXAMPLES = tests/test_docs.py tests/test_experiments.py
 
-.PHONY: run test lint docs fuzz device
+.PHONY: run test examples lint docs fuzz device
 
 run: $(VENV)/.installed
 	$(VENV)/bin/fmjax run configs/flights.toml
@@ -12,7 +14,11 @@ run: $(VENV)/.installed
 # Many tests start a process, which would compile the package again wherever Python writes no bytecode.
 test: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m compileall -q fmjax
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) $(addprefix --ignore ,$(EXAMPLES))
+
+# The examples in the manual and the docstrings, the notebooks and the studies.
+examples: $(VENV)/.installed-dev
+	$(PYTEST) $(EXAMPLES)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
