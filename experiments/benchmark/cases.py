@@ -195,7 +195,7 @@ CASES = [
         Case("serve", name, "one_user", "implicit_one_user", options, peer_options)
         for name, options, peer_options in [
             ("one user's top-10, ALS", {"loss": "als"}, {"rank": 32}),
-            ("the same as a frame", {"loss": "als", "as_frame": True}, {"rank": 32}),
+            ("one user's top-10, as a frame", {"loss": "als", "as_frame": True}, {"rank": 32}),
             ("one user's top-10, default ranker", {}, {"rank": 128}),
             ("top-10 for a history, default ranker", {"visit": 5}, {"rank": 128, "visit": 5}),
         ]
