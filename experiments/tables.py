@@ -57,7 +57,9 @@ def lightgbm(x: pd.DataFrame, y: Any, test: pd.DataFrame, classes: bool) -> np.n
     kind = LGBMClassifier if classes else LGBMRegressor
     model = kind(learning_rate=0.05, n_estimators=5000, n_jobs=1, verbose=-1)
     rest, held, y_rest, y_held = train_test_split(x, y, test_size=0.1, random_state=0)
-    model.fit(rest, y_rest, eval_set=(held, y_held), callbacks=[early_stopping(50, verbose=False)])
+    model.fit(
+        rest, y_rest, eval_X=held, eval_y=y_held, callbacks=[early_stopping(50, verbose=False)]
+    )
     return predictions(
         model.set_params(n_estimators=model.best_iteration_).fit(x, y), test, classes
     )
