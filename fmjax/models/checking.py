@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from textwrap import dedent
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fmjax.errors import InputError
+from fmjax.markup import format_table
 from fmjax.models import forms, gradients
 from fmjax.models.interface import Model, Tree, taking_fields
 from fmjax.models.layers import without_moments
@@ -47,10 +49,7 @@ class GradientReport:
         for name, leaf, *errors, passed in self.rows:
             a, b, c = ("-" if e is None else f"{e:.1e}" for e in errors)
             table.append((name, leaf, a, b, c, "ok" if passed else "WRONG"))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join(
-            "  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in table
-        )
+        return dedent(format_table(table))
 
 
 class GradientError(AssertionError):
