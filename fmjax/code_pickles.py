@@ -87,8 +87,8 @@ def _unless_foreign(step: Callable[..., Any], function: Any, *rest: Any) -> Any:
 def _python_of(bytecode: bytes) -> bytes | None:
     """Tell the Python of a pickle that does not state it, or None for one before 3.14.
 
-    Every function has the instruction RESUME 0. Its opcode is 128 from 3.14 on, and from 3.15 on an
-    empty cache entry follows it.
+    An instruction is two bytes, and every function's body begins with RESUME 0. Its opcode is 0x97
+    or 0x95 before 3.14, and 0x80 from then on. From 3.15 on, an empty cache entry follows it.
     """
-    resume = re.match(rb"(?:..)*?\x80\x00(.)", bytecode, re.DOTALL)
+    resume = re.match(rb"(?:[^\x95\x97].)*?\x80\x00(.)", bytecode, re.DOTALL)
     return resume and (b"3.15" if resume[1] == b"\0" else b"3.14")

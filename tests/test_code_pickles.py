@@ -64,3 +64,8 @@ def test_code_runs_only_under_the_python_that_pickled_it():
     foreign = code_pickles.loads(b"3.99\n" + stamped.partition(b"\n")[2])
     with pytest.raises(fmjax.InputError, match="another version of Python"):
         foreign([1, 2])
+
+
+def test_a_jump_of_python_3_11_is_not_taken_for_the_start_of_a_later_function():
+    resume, load, jump_if_not_none, return_value = b"\x97\0", b"\x7c\0", b"\x80\0", b"\x53\0"
+    assert code_pickles._python_of(resume + load + jump_if_not_none + return_value) is None
